@@ -1,0 +1,35 @@
+"""Combined models for counts and times, with heritability, as a statsmodels extension."""
+
+from sm_combined import datasets
+from sm_combined.errors import (
+    ComparisonError,
+    DataError,
+    FormulaError,
+    IntegrationWarning,
+    LabelWarning,
+    NotEstimableError,
+)
+from sm_combined.models.counts import PoissonGammaNormal
+from sm_combined.models.times import ExponentialGammaNormal, WeibullGammaNormal
+from sm_combined.results.comparison import Comparison, compare
+from sm_combined.results.ratio import Ratio
+from sm_combined.results.results import CombinedResults
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CombinedResults",
+    "Comparison",
+    "ComparisonError",
+    "DataError",
+    "ExponentialGammaNormal",
+    "FormulaError",
+    "IntegrationWarning",
+    "LabelWarning",
+    "NotEstimableError",
+    "PoissonGammaNormal",
+    "Ratio",
+    "WeibullGammaNormal",
+    "compare",
+    "datasets",
+]

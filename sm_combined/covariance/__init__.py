@@ -1,0 +1,1 @@
+"""Covariance structures of the normal effects."""

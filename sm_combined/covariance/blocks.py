@@ -1,0 +1,80 @@
+"""A block-diagonal covariance with unstructured blocks, through its Cholesky factor.
+
+The effects are ``b = T L u`` with u standard normal. T is fixed and makes the columns of each
+block orthonormal; L is lower triangular within blocks, with free signs. A variance of zero or a
+correlation of one is then an ordinary point, where a diagonal entry of L is zero.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from sm_combined.arrays import Floats
+from sm_combined.linalg.whitening import invert_triangular, triangular_factor
+
+
+class BlockCovariance:
+    """The covariance of the effects whose design is ``columns``, in blocks of ``sizes``."""
+
+    def __init__(self, columns: Floats, sizes: Sequence[int]) -> None:
+        self.size = size = columns.shape[1]
+        self.block_of = np.repeat(np.arange(len(sizes)), sizes)
+        self._unwhiten = np.zeros((size, size))
+        entries: list[tuple[int, int]] = []
+        stop = 0
+        for count in sizes:
+            start, stop = stop, stop + count
+            self._unwhiten[start:stop, start:stop] = triangular_factor(columns[:, start:stop])
+            entries += [(i, j) for i in range(start, stop) for j in range(start, i + 1)]
+        self.whiten = invert_triangular(self._unwhiten)
+        #: Row and column of each parameter, in L and in the covariance alike.
+        self.rows, self.columns = np.array(entries).T
+        self.is_variance = self.rows == self.columns
+        #: The derivative of L in each parameter.
+        self.basis = np.zeros((len(entries), size, size))
+        self.basis[np.arange(len(entries)), self.rows, self.columns] = 1
+
+    def factor(self, entries: Floats) -> Floats:
+        """L."""
+        factor = np.zeros((self.size, self.size))
+        factor[self.rows, self.columns] = entries
+        return factor
+
+    def matrix(self, entries: Floats) -> Floats:
+        """The covariance of the effects, in the units of the data."""
+        root = self.whiten @ self.factor(entries)
+        return root @ root.T
+
+    def jacobian(self, entries: Floats) -> Floats:
+        """The derivatives of the variances and covariances (rows) in the entries of L."""
+        half = self.whiten @ self.basis @ (self.whiten @ self.factor(entries)).T
+        return (half[:, self.rows, self.columns] + half[:, self.columns, self.rows]).T
+
+    def curvature(self, weights: Floats) -> Floats:
+        """The Hessian, in the entries of L, of a weighted sum of the variances and covariances."""
+        spread, moves = self.factor(weights), self.whiten @ self.basis
+        return np.einsum("ij,rik,sjk->rs", spread + spread.T, moves, moves)
+
+    def entries(self, values: Floats, smallest_pivot: float = 0.0) -> Floats | None:
+        """The entries of L that give these variances and covariances; None if none do."""
+        lower = self.factor(values)
+        matrix = lower + np.tril(lower, -1).T
+        rest = self._unwhiten @ matrix @ self._unwhiten.T
+        slack = 1e-12 * (abs(self._unwhiten) @ np.sqrt(abs(matrix.diagonal()))) ** 2
+        factor = np.zeros_like(rest)
+        for j in range(self.size):  # a Cholesky factorisation that passes over zero pivots
+            if rest[j, j] > 1e-4 * slack[j]:
+                factor[j:, j] = rest[j:, j] / np.sqrt(rest[j, j])
+                rest = rest - np.outer(factor[:, j], factor[:, j])
+        if (abs(rest) > 1e3 * np.sqrt(np.outer(slack, slack))).any():
+            return None
+        np.fill_diagonal(factor, np.maximum(factor.diagonal(), smallest_pivot))
+        return factor[self.rows, self.columns]
+
+    def ray(self, effect: int) -> Floats:
+        """Entries of L, of unit length, that give this effect a variance and no other one."""
+        first = np.searchsorted(self.block_of, self.block_of[effect])
+        entries = np.where(self.columns == first, self._unwhiten[self.rows, effect], 0)
+        return entries / np.linalg.norm(entries)

@@ -1,0 +1,97 @@
+"""Small data sets for examples: two real ones, and two synthetic stand-ins for the thesis's."""
+
+from importlib.resources import files
+
+import numpy as np
+import pandas as pd
+
+__all__ = ["load_cattle", "load_epilepsy", "load_kidney", "load_maize"]
+
+
+def _read(name: str, synthetic: bool) -> pd.DataFrame:
+    with files(__name__).joinpath(name).open() as file:
+        data = pd.read_csv(file)
+    data.attrs["synthetic"] = synthetic
+    return data
+
+
+def load_epilepsy() -> pd.DataFrame:
+    """Real counts: seizures of 59 patients in four successive two-week periods.
+
+    Returns
+    -------
+    DataFrame
+        ``patient``, ``treatment`` (placebo or progabide), ``baseline`` (seizures in the eight weeks
+        before the trial), ``age``, ``visit`` and ``seizures``.
+
+    References
+    ----------
+    Thall, P. F. and Vail, S. C. (1990). Some covariance models for longitudinal count data with
+    overdispersion. Biometrics 46, 657-671. The values are those of R's ``MASS::epil``.
+    """
+    return _read("epilepsy.csv", synthetic=False)
+
+
+def load_kidney() -> pd.DataFrame:
+    """Real censored times: days to infection at a catheter, twice for each of 38 patients.
+
+    Returns
+    -------
+    DataFrame
+        ``patient``, ``time``, ``status`` (1 for infection, 0 if censored), ``age``, ``sex`` and
+        ``disease``.
+
+    References
+    ----------
+    McGilchrist, C. A. and Aisbett, C. W. (1991). Regression with frailty in survival analysis.
+    Biometrics 47, 461-466. The values are those of R's ``survival::kidney``.
+    """
+    return _read("kidney.csv", synthetic=False)
+
+
+def load_maize() -> pd.DataFrame:
+    """Synthetic counts that stand in for the tassel branches of Oliveira (2014).
+
+    The real data are not public. These were found by a search for counts that reproduce the
+    thesis's printed statistics, so they say nothing about maize. As in the thesis, analyse one
+    environment at a time.
+
+    Returns
+    -------
+    DataFrame
+        ``environment`` (4), ``genotype`` (49) and ``ntb``, for 10 plants of each.
+    """
+    return _read("maize_synthetic.csv", synthetic=True)
+
+
+def load_cattle(seed: int = 0) -> pd.DataFrame:
+    """Synthetic times that stand in for the Nelore cattle of Oliveira (2014).
+
+    The real data are not public. These are simulated from the Weibull-gamma-normal estimates of
+    the thesis's Table 2.2, for its 3116 calves of 24 sires, so they say nothing about cattle.
+
+    Parameters
+    ----------
+    seed : int
+        Each seed gives another herd.
+
+    Returns
+    -------
+    DataFrame
+        ``sire``, ``sex`` (0 or 1), ``year`` of birth (1995 or 1996, nearly nested in sire) and
+        ``t160``, the months taken to gain 160 kg.
+    """
+    rng = np.random.default_rng(seed)
+    sizes = np.rint(16 + 253 * np.linspace(0, 1, 24) ** 1.24).astype(int)
+    sizes[12] += 3116 - sizes.sum()
+    sire = np.repeat(np.arange(24), rng.permutation(sizes))
+    sex = rng.integers(0, 2, sire.size)
+    later = np.where(sire < 22, sire >= 11, rng.integers(0, 2, sire.size))
+    effects = rng.normal(size=24)
+    effects = (effects - effects.mean()) / effects.std() * np.sqrt(0.21)
+    eta = -110.78 + 2.81 * sex - 0.65 * later + effects[sire]
+    hazard = rng.exponential(size=sire.size) / rng.gamma(1.52, 1 / 1.52, sire.size)
+    months = np.exp((np.log(hazard) - eta) / 37.88)
+    data = pd.DataFrame({"sire": sire + 1, "sex": sex, "year": 1995 + later, "t160": months})
+    data.attrs["synthetic"] = True
+    return data

@@ -1,0 +1,131 @@
+"""Everything numerical that a model needs from its data, and how to get the same from new rows."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Bools, Floats, Ints
+from sm_combined.design.columns import Labels, name_rows
+from sm_combined.design.terms import RandomTerm
+from sm_combined.errors import DataError
+from sm_combined.families.base import Response
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The predictors of some rows. Arrays hold only the rows marked ``complete``."""
+
+    index: pd.Index
+    complete: Bools
+    exog: Floats
+    offset: Floats
+    designs: tuple[Floats, ...]  # for each random term
+    codes: tuple[Ints, ...]  # for each random term; empty if groups were not asked for
+
+
+@dataclass(frozen=True)
+class NewData:
+    """Rows that a user gives after the fit: a table, or arrays as in the constructor."""
+
+    exog: Any
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    with_offset: bool = True
+    groups: str = "ignored"  # or "known" to the fit, or "new"
+
+    @property
+    def with_groups(self) -> bool:
+        return self.groups != "ignored"
+
+    def codes(self, term: RandomTerm, labels: Labels, index: pd.Index) -> Ints:
+        """The codes of these rows: among the term's levels if they must be known."""
+        codes = labels.positions_in(term.levels) if self.groups == "known" else labels.codes
+        if (codes < 0).any():
+            raise DataError(
+                f"The grouping {term.name!r} has {name_rows(index, codes < 0, labels.values())}, "
+                "which the fit has not seen. For new groups, pass effects='population' or 'typical'."
+            )
+        return codes
+
+
+class Encoder(ABC):
+    """Remembers how the original data became matrices."""
+
+    @abstractmethod
+    def rows(self, design: Design, new: NewData) -> Rows:
+        """The predictors of new rows."""
+
+
+@dataclass(frozen=True)
+class Design:
+    """A checked response, fixed effects of full rank, an offset and the random terms."""
+
+    response: Response
+    response_name: str
+    exog: Floats
+    exog_names: tuple[str, ...]
+    exog_factor: Floats  # the `triangular_factor` of exog
+    fixed_terms: dict[str, slice]
+    offset: Floats
+    terms: tuple[RandomTerm, ...]
+    index: pd.Index
+    n_dropped: int
+    factors: dict[str, Labels]  # the fixed factors, so that a message can name a cell
+    encoder: Encoder
+
+    def own_rows(self) -> Rows:
+        """The rows that were fitted."""
+        designs, codes = (
+            tuple(getattr(t, part) for t in self.terms) for part in ("design", "codes")
+        )
+        complete = np.ones(len(self.index), bool)
+        return Rows(self.index, complete, self.exog, self.offset, designs, codes)
+
+    def rows(self, new: NewData) -> Rows:
+        """The rows given, or else the fitted ones."""
+        if new.exog is not None:
+            return self.encoder.rows(self, new)
+        if given := [name for name, value in new.arguments.items() if value is not None]:
+            raise ValueError(f"{given[0]}= describes new rows, so give those rows too.")
+        return self.own_rows()
+
+
+def complete_rows(missing: Mapping[str, Bools], index: pd.Index, policy: str) -> Bools:
+    """The rows that lack nothing, given which lack each variable."""
+    if policy not in ("drop", "raise", "none"):
+        raise ValueError(f"missing must be 'drop' or 'raise', not {policy!r}.")
+    lacking = {name: rows for name, rows in missing.items() if rows.any()}
+    if lacking and policy != "drop":
+        name, rows = next(iter(lacking.items()))
+        raise DataError(
+            f"{name!r} is missing in {name_rows(index, rows)}. Pass missing='drop' to leave out "
+            "incomplete rows."
+        )
+    complete = ~np.logical_or.reduce([np.zeros(len(index), bool), *lacking.values()])
+    if not complete.any():
+        counts = ", ".join(f"{name!r} is missing in {rows.sum()}" for name, rows in lacking.items())
+        raise DataError(f"No complete rows are left of {len(index)}{': ' * bool(counts)}{counts}.")
+    return complete
+
+
+def total_offset(arguments: Mapping[str, Floats], index: pd.Index) -> Floats:
+    """``offset + log(exposure)``, from those of the two that are among the arguments."""
+    total = np.zeros(len(index))
+    for name in {"offset", "exposure"} & arguments.keys():
+        values, need = arguments[name], "finite" if name == "offset" else "positive and finite"
+        bad = ~np.isfinite(values) | ((values <= 0) & (name == "exposure"))
+        if bad.any():
+            found = name_rows(index, bad, values)
+            raise DataError(f"The {name} must be {need}, but has {found}. Remove those rows.")
+        total += values if name == "offset" else np.log(values)
+    return total
+
+
+def needs(name: str, reason: str) -> DataError:
+    """The error for an argument that the fit had and new rows lack."""
+    return DataError(f"The model was fitted with {name}=, so new rows need {name}= too{reason}.")

@@ -1,0 +1,166 @@
+"""The variables that a formula names: found, cleaned, and cut to the complete rows."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Bools, Floats
+from sm_combined.design.columns import (
+    Column,
+    Labels,
+    as_covariate,
+    as_labels,
+    as_numbers,
+    as_stored,
+    name_rows,
+)
+from sm_combined.design.formula import names_in, quote
+from sm_combined.errors import DataError, FormulaError, listing
+
+BUILT_IN = {"np": np, "log": np.log, "exp": np.exp, "sqrt": np.sqrt}
+# Values, not functions, that the engines supply themselves.
+_ENGINE_NAMES = {"Treatment", "Sum", "Poly", "Helmert", "Diff", "contr", "int", "float", "str"}
+
+
+def as_frame(data: Any) -> pd.DataFrame:
+    """A DataFrame from one, from a mapping of columns, or from one row as a Series."""
+    if isinstance(data, pd.DataFrame):
+        return data
+    if isinstance(data, pd.Series):
+        return data.to_frame().T.infer_objects()
+    if isinstance(data, Mapping):
+        return pd.DataFrame(data, index=[0] if all(map(np.isscalar, data.values())) else None)
+    if isinstance(data, np.ndarray) and data.dtype.names:
+        return pd.DataFrame(data)
+    raise DataError(f"A formula needs its data as a DataFrame, not {type(data).__name__}.")
+
+
+def per_row(values: Any, name: str, index: pd.Index) -> pd.Series:
+    """An argument with a value for each row, or one for all, as a Series on ``index``."""
+    if isinstance(values, pd.DataFrame) and values.shape[1] == 1:
+        values = values.iloc[:, 0]
+    if np.ndim(values) == 2 and np.shape(values)[1] == 1:
+        values = np.asarray(values)[:, 0]
+    if np.ndim(values) and np.shape(values) != (len(index),):
+        raise DataError(f"{name} has shape {np.shape(values)}, but there are {len(index)} rows.")
+    if isinstance(values, pd.Series):
+        if not values.index.equals(index):
+            raise DataError(
+                f"The index of {name} differs from that of the other data. Align it with "
+                ".loc[...], or pass .to_numpy() to match the rows by position."
+            )
+        return values.rename(name)
+    return pd.Series(values, index=index, name=name)
+
+
+def column_of(data: pd.DataFrame, name: str) -> pd.Series:
+    """The one column of this name."""
+    if name not in data.columns:
+        raise unknown_column(name, data)
+    column = data[name]
+    if isinstance(column, pd.DataFrame):
+        raise DataError(f"There are {column.shape[1]} columns named {name!r}. Keep one.")
+    return column
+
+
+def unknown_column(name: str, data: pd.DataFrame) -> FormulaError:
+    """An error that offers the nearest column name, spelled as a formula needs it."""
+    columns = [str(column) for column in data.columns]
+    close = [column for column in columns if column.strip().lower() == name.lower()]
+    close = close or [column for column in columns if quote(column) != column and name in column]
+    close = close or difflib.get_close_matches(name, columns, n=1)
+    hint = f"Did you mean {quote(close[0])}?" if close else f"The columns are {listing(columns)}."
+    return FormulaError(f"There is no column {name!r} in the data. {hint}")
+
+
+def find_variables(
+    pieces: Iterable[str], data: pd.DataFrame, namespace: Mapping[str, Any]
+) -> tuple[dict[str, set[str]], dict[str, Any]]:
+    """The columns that these expressions use, with their roles, and what else they refer to."""
+    roles: dict[str, set[str]] = {}
+    context = {}
+    for piece in pieces:
+        for name, role in names_in(piece):
+            if role and name in data.columns:
+                roles.setdefault(name, set()).add(role)
+            elif name in namespace and name not in ("C", "I", "Q"):
+                context[name] = namespace[name]
+            elif role and name not in BUILT_IN and name not in _ENGINE_NAMES:
+                raise unknown_column(name, data)
+    return roles, context
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Cleaned columns, the labels of their rows, and the other names that a formula may use."""
+
+    columns: dict[str, Column]
+    index: pd.Index
+    context: dict[str, Any]
+
+    def keep(self, rows: Bools) -> Frame:
+        """These rows, without the levels that no longer occur."""
+        which = slice(None) if rows.all() else rows
+        columns = {name: column[which] for name, column in self.columns.items()}
+        return Frame(columns, self.index[which], self.context)
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        """The columns as the engines take them fastest: plain arrays and categoricals."""
+
+        def plain(column: Column) -> Any:
+            if not isinstance(column, Labels):
+                return column
+            if column.levels and isinstance(column.levels[0], bool) and column.codes.min() >= 0:
+                return np.array(column.levels)[column.codes]
+            return pd.Categorical.from_codes(column.codes, column.levels, validate=False)
+
+        columns = {name: plain(column) for name, column in self.columns.items()}
+        return pd.DataFrame(columns, index=pd.RangeIndex(len(self.index)), copy=False)
+
+    def numbers(self, expression: str) -> Floats:
+        """Evaluate a piece of the formula, which must give a number for each row."""
+        column = self.columns.get(expression)
+        if isinstance(column, np.ndarray):
+            return column.astype(np.float64, copy=False)
+        scope = {**BUILT_IN, "I": lambda x: x, **self.context, "Q": self.table.__getitem__}
+        scope.update((name, self.table[name]) for name in self.columns)
+        try:
+            with np.errstate(all="ignore"):
+                value = eval(expression, scope)
+        except Exception as error:
+            raise FormulaError(f"Cannot evaluate {expression!r}: {error}") from error
+        value = value.array if isinstance(value, pd.Series) else value
+        return as_numbers(per_row(value, expression, self.index))
+
+    def require_finite(self, values: Floats, what: str, expression: str = "") -> None:
+        """Refuse a computed column with NaN or infinity, naming the inputs that gave it."""
+        bad = ~np.isfinite(values)
+        if not bad.any():
+            return
+        inputs = [name for name, _ in names_in(expression) if name in self.columns]
+        found = f"is {name_rows(self.index, bad, values)}"
+        if inputs and inputs != [expression]:
+            first = np.flatnonzero(bad)[0]
+            causes = (f"{name} = {self.table[name].iloc[first]}" for name in dict.fromkeys(inputs))
+            found += f" (the first has {', '.join(causes)})"
+        raise DataError(f"{what} must be finite but {found}. Correct or remove those rows.")
+
+
+def read_column(series: pd.Series, roles: set[str], in_design: bool) -> Column:
+    """Clean a column according to the uses that the formula makes of it."""
+    if roles == {"factor"}:
+        return as_labels(series)
+    if "value" in roles and not in_design:
+        return as_numbers(series)
+    column = as_covariate(series) if "value" in roles else as_stored(series)
+    if isinstance(column, np.ndarray) and column.dtype.kind == "i" and "factor" not in roles:
+        return column.astype(np.float64)  # so that powers cannot overflow
+    return column

@@ -1,0 +1,44 @@
+"""The errors and warnings that the package raises, and how they list what is at fault."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+import numpy as np
+
+_MOST_LISTED = 5
+
+
+class FormulaError(ValueError):
+    """The formula cannot be read, or does not describe a model that can be fitted."""
+
+
+class DataError(ValueError):
+    """A column, row or level of the data does not suit the model."""
+
+
+class NotEstimableError(ValueError):
+    """The quantity asked for does not exist for this fit."""
+
+
+class ComparisonError(ValueError):
+    """The fits cannot be compared."""
+
+
+class IntegrationWarning(UserWarning):
+    """The log-likelihood is further from the integral than the default promises."""
+
+
+class LabelWarning(UserWarning):
+    """Two labels look like spellings of one, and were kept apart."""
+
+
+def listing(items: Iterable[object], total: int | None = None) -> str:
+    """The first few items as Python would write them, and how many more there are."""
+    if total is None:
+        items = list(items)
+        total = len(items)
+    shown = [
+        repr(item.item() if isinstance(item, np.generic) else item)
+        for item in islice(items, _MOST_LISTED)
+    ]
+    return ", ".join(shown) + (f" and {total - len(shown)} more" if total > len(shown) else "")

@@ -1,0 +1,1 @@
+"""From a likelihood to its maximum, and a verdict on it."""

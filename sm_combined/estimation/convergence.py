@@ -1,0 +1,68 @@
+"""The verdict on where a search ended, from the gradient and curvature there."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from sm_combined.arrays import Bools
+from sm_combined.design.separation import name_cells
+from sm_combined.errors import listing
+from sm_combined.estimation.local import Peak
+from sm_combined.estimation.newton import Quadratic
+from sm_combined.estimation.problem import Problem
+
+PARETO_LIMIT = (
+    "The likelihood has no maximum: it is highest in the Pareto limit, where the Weibull shape goes "
+    "to infinity and the gamma shape to 0. Small samples often do this. Fit the model with "
+    "overdispersion=False, or add data."
+)
+
+
+def infinite_coefficients(problem: Problem) -> Bools:
+    """The reported parameters that separation leaves without a finite estimate."""
+    coordinates = problem.coordinates
+    flagged = np.zeros(coordinates.size, bool)
+    if problem.separation is not None:
+        lengths = np.linalg.norm(problem.design.exog_factor, axis=0)
+        moves = abs(coordinates.whiten[:, ~problem.finite[coordinates.fixed]]) * lengths[:, None]
+        flagged[coordinates.fixed] = (moves > 1e-6 * moves.max(axis=0)).any(axis=1)
+    return flagged
+
+
+def _separation(problem: Problem) -> str:
+    assert problem.separation is not None
+    rows, names = problem.separation.rows, np.array(problem.coordinates.names)
+    quiet = (problem.design.response.drift[rows] < 0).all()
+    content = problem.family.quiet_rows if quiet else "only outcomes at one end of the range"
+    return (
+        f"There is no finite estimate of {listing(names[infinite_coefficients(problem)])}: the data "
+        f"have {content} in {name_cells(problem.design, rows)}. Remove those rows, or merge levels."
+    )
+
+
+def diagnose(problem: Problem, peak: Peak, out_of_steps: bool) -> str | None:
+    """Why this is not a maximum; None if it is one."""
+    if problem.separation is not None:
+        return _separation(problem)
+    state, names = peak.state, np.array(problem.coordinates.names)
+    if state.value == -np.inf:
+        return "The log-likelihood cannot be evaluated at the starting values."
+    if not peak.free.any():
+        return None
+    model = Quadratic(problem, state, peak.free)
+    stationary = model.decrement < 1e-6 + problem.rounding_error
+    # Towards an optimum at infinity the slope dies away too, but the Newton step does not.
+    settled = model.curvatures[0] > 1e-7 and abs(model.newton).max() < 1e-2
+    if stationary and settled:
+        return None
+    if out_of_steps:
+        return (
+            "The iteration limit was reached before a maximum. Raise maxiter; if the estimates "
+            "then keep growing, the likelihood has none."
+        )
+    loadings = abs(model.axes[:, 0])
+    loose = listing(names[peak.free][loadings > 0.3 * loadings.max()])
+    return (
+        f"No maximum was found: the likelihood is flat or still rising in {loose}, so the data do "
+        "not determine a finite value. Simplify the model."
+    )

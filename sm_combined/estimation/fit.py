@@ -1,0 +1,120 @@
+"""A finished fit, in the coordinates that later computations need and as it is reported."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from sm_combined.arrays import Bools, Floats
+from sm_combined.design.design import Design, Rows
+from sm_combined.errors import NotEstimableError
+from sm_combined.estimation.convergence import infinite_coefficients
+from sm_combined.estimation.coordinates import Coordinates
+from sm_combined.estimation.problem import Problem
+from sm_combined.estimation.search import Optimum
+from sm_combined.families.base import Family, Shapes
+
+
+@dataclass(frozen=True)
+class Fit:
+    """``params``, ``cov_params`` and ``llf`` are on the reported scale."""
+
+    problem: Problem
+    optimum: Optimum
+    params: Floats
+    cov_params: Floats
+    llf: float
+
+    @classmethod
+    def of(cls, problem: Problem, optimum: Optimum) -> Fit:
+        point, coordinates = optimum.state.point, problem.coordinates
+        jacobian = coordinates.jacobian(point)
+        cov_params = jacobian @ optimum.covariance @ jacobian.T
+        cov_params = (cov_params + cov_params.T) / 2
+        return cls(problem, optimum, coordinates.reported(point), cov_params, optimum.state.value)
+
+    @property
+    def design(self) -> Design:
+        return self.problem.design
+
+    @property
+    def family(self) -> Family:
+        return self.problem.family
+
+    @property
+    def coordinates(self) -> Coordinates:
+        return self.problem.coordinates
+
+    @property
+    def point(self) -> Floats:
+        return self.optimum.state.point
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return self.coordinates.shapes(self.point)
+
+    @cached_property
+    def on_boundary(self) -> Bools:
+        return self.coordinates.on_boundary(self.point)
+
+    @cached_property
+    def standard_errors(self) -> Floats:
+        """NaN for a parameter that is held at zero or has no finite estimate."""
+        variances = self.cov_params.diagonal()
+        usable = (variances > 0) & ~infinite_coefficients(self.problem)
+        return np.sqrt(np.where(usable, variances, np.nan))
+
+    @property
+    def n_subjects(self) -> int:
+        """Independent units: groups, or rows if there is no normal effect."""
+        return len(self.design.terms[0].levels) if self.design.terms else self.problem.n_rows
+
+    @property
+    def df(self) -> int:
+        """NLMIXED's degrees of freedom: subjects less the effects of each."""
+        return max(self.n_subjects - sum(len(term.effects) for term in self.design.terms), 1)
+
+    @property
+    def code(self) -> str:
+        """The thesis's name for the sub-model, such as ``PG-``."""
+        gamma, normal = self.family.overdispersion, bool(self.design.terms)
+        return self.family.name[0] + ("G" if gamma else "-") + ("N" if normal else "-")
+
+    def require_maximum(self, wanted: str) -> None:
+        """Refuse a number that would rest on a point that is no estimate."""
+        if self.optimum.failure is not None:
+            raise NotEstimableError(
+                f"This fit did not converge, so it gives no {wanted}. {self.optimum.failure}"
+            )
+
+    def fixed_part(self, rows: Rows, point: Floats | None = None) -> Floats:
+        """``x'beta`` plus the offset, at the estimate or another point."""
+        point = self.point if point is None else point
+        return rows.exog @ self.coordinates.coefficients(point) + rows.offset
+
+    def loadings(self, rows: Rows, point: Floats | None = None) -> list[Floats]:
+        """For each term, the matrix that takes standard normal effects to each row's predictor."""
+        point = self.point if point is None else point
+        return [
+            design @ span.term.covariance.whiten @ span.term.covariance.factor(point[span.at])
+            for design, span in zip(rows.designs, self.coordinates.spans, strict=True)
+        ]
+
+    def variances(self, rows: Rows, point: Floats | None = None) -> Floats:
+        """The variance that each term adds to each row's predictor, as (terms, rows)."""
+        parts = [np.einsum("ij,ij->i", part, part) for part in self.loadings(rows, point)]
+        return np.array(parts).reshape(len(parts), rows.offset.size)
+
+    @property
+    def modes(self) -> list[Floats]:
+        """For each term, the conditional modes of its standard normal effects, by level."""
+        return [self.optimum.state.evaluation.modes.T for _ in self.design.terms]
+
+    def conditional_part(self, rows: Rows) -> Floats:
+        """The predictor with each group's effects at their modes."""
+        eta = self.fixed_part(rows)
+        for loading, modes, codes in zip(self.loadings(rows), self.modes, rows.codes, strict=True):
+            eta += np.einsum("ij,ij->i", loading, modes[codes])
+        return eta

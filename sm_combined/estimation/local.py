@@ -1,0 +1,82 @@
+"""One local maximum: climb, add points until the integral is right, and settle on boundaries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from sm_combined.arrays import Bools, Floats
+from sm_combined.estimation.newton import Effort, Quadratic, climb
+from sm_combined.estimation.points import Rule, choose_points, first_points, is_large
+from sm_combined.estimation.problem import Problem, State
+
+# A short rule can flatter a large variance, so the points are reviewed this often.
+_STEPS_PER_REVIEW = 15
+
+
+@dataclass(frozen=True)
+class Peak:
+    """Where a climb ended. Coordinates on a boundary are exactly zero, and no longer ``free``."""
+
+    state: State
+    free: Bools
+    integration_error: float
+    halted: bool = False
+
+
+def _vanishing(problem: Problem, state: State, free: Bools) -> Bools:
+    """The roots, and the entries of L below them, that are as good as zero."""
+    coordinates, point = problem.coordinates, state.point
+    negligible = free & (point**2 * abs(state.hessian.diagonal()) < 1e-7) & (abs(point) < 1e-2)
+    vanishing = negligible & coordinates.is_root
+    for span in coordinates.spans:
+        covariance = span.term.covariance
+        pivots = (vanishing | (point == 0))[span.at][covariance.is_variance]
+        vanishing[span.at] |= negligible[span.at] & pivots[covariance.columns]
+    return vanishing
+
+
+def local_maximum(
+    problem: Problem,
+    rule: Rule,
+    start: Floats,
+    free: Bools,
+    effort: Effort,
+    halt: Callable[[State], bool] = lambda state: False,
+    points: int | None = None,
+    tolerance: float | None = None,
+) -> Peak:
+    """Maximise over the ``free`` coordinates, giving up as soon as ``halt`` says so."""
+    # Standard errors shrink with the data, so this is a fixed accuracy of the estimates.
+    tolerance = tolerance or min(1e-13 * max(problem.n_rows, 100), 1e-7)
+    state = problem.state(start, points or first_points(problem, rule))
+    rough = points is None and bool(problem.design.terms) and is_large(problem) and rule.points != 1
+    reviewed_at, error = None, np.nan
+    while state.value > -np.inf:
+        stretch = Effort(min(_STEPS_PER_REVIEW, effort.allowed - effort.taken))
+        state = climb(problem, state, free, 1.0 if rough else tolerance, stretch, halt)
+        effort.taken += stretch.taken
+        paused = stretch.taken == _STEPS_PER_REVIEW
+        if halt(state):
+            return Peak(state, free, error, halted=True)
+        point, needed = state.point, state.points
+        moved = np.inf if reviewed_at is None else abs(point - reviewed_at).max()
+        if moved > 0.02:
+            needed, error = choose_points(problem, rule, point, state.evaluation, state.points)
+            reviewed_at = point
+        if needed > state.points or rough:
+            if rough and not paused and effort.taken < effort.allowed and free.any():
+                model = Quadratic(problem, state, free)
+                point = point + model.is_concave * model.step(0.1)[0]
+            state, rough = problem.state(point, needed, state), False
+        elif not paused:
+            vanishing = _vanishing(problem, state, free)
+            if not vanishing.any():
+                break
+            edge = problem.state(np.where(vanishing, 0, point), state.points, state)
+            if edge.value < state.value - 1e-6 - problem.rounding_error:
+                break
+            state, free = edge, free & ~vanishing
+    return Peak(state, free, error)

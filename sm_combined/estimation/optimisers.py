@@ -1,0 +1,50 @@
+"""Run one of statsmodels' optimisers on a likelihood, in the fit's own coordinates."""
+
+from __future__ import annotations
+
+import warnings
+
+import numpy as np
+from statsmodels.base.model import LikelihoodModel
+
+from sm_combined.arrays import Floats
+from sm_combined.estimation.points import Rule, choose_points
+from sm_combined.estimation.problem import Problem, State
+
+OPTIMISERS = ("newton", "bfgs", "lbfgs", "nm", "powell")
+
+
+class _InCoordinates(LikelihoodModel):
+    def __init__(self, problem: Problem, state: State) -> None:
+        super().__init__(np.zeros(problem.n_rows))
+        self._problem = problem
+        self.best = self._last = state
+
+    def _at(self, point: Floats) -> State:
+        if not np.array_equal(point, self._last.point):
+            self._last = self._problem.state(np.array(point), self.best.points, self.best)
+            self.best = max(self.best, self._last, key=lambda state: state.value)
+        return self._last
+
+    def loglike(self, params: Floats) -> float:
+        return max(self._at(params).value, -1e100)
+
+    def score(self, params: Floats) -> Floats:
+        return self._at(params).gradient
+
+    def hessian(self, params: Floats) -> Floats:
+        return self._at(params).hessian
+
+
+def run_optimiser(problem: Problem, rule: Rule, start: Floats, method: str, maxiter: int) -> Floats:
+    """The best point that the optimiser visits."""
+    points = choose_points(problem, rule, start).points
+    model = _InCoordinates(problem, problem.state(start, points))
+    # Convergence is judged afterwards, so the optimiser's own complaints say nothing.
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        try:
+            model.fit(start, method=method, maxiter=maxiter, disp=False, skip_hessian=True)
+        except np.linalg.LinAlgError:  # plain Newton steps can land where the Hessian is singular
+            pass
+    return model.best.point

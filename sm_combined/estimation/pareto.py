@@ -1,0 +1,118 @@
+"""The ridge along which a Weibull-gamma likelihood can rise for ever.
+
+As the Weibull shape and the gamma variance grow in proportion, the time tends to a Pareto variable
+with a sharp lower end. In small samples that limit can beat every finite point, a local maximum
+included, so the ridge is walked: the gamma variance is held at ever larger values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from sm_combined.arrays import Bools, Floats
+from sm_combined.estimation.local import Peak, local_maximum
+from sm_combined.estimation.newton import Effort, Quadratic
+from sm_combined.estimation.points import Rule
+from sm_combined.estimation.problem import Problem, State
+from sm_combined.families.times import log_hazard_moments
+
+_GAMMA_VARIANCES = 4.0 ** np.arange(1, 11)
+# With a normal effect the integrand becomes a cliff, which no rule resolves beyond this.
+_LAST_WITH_NORMAL_EFFECT = 256.0
+#: A free climb that passes this gamma variance hands over to the walk.
+ON_THE_RIDGE = 64.0
+
+
+def has_ridge(problem: Problem) -> bool:
+    """Whether the model has both shapes."""
+    return problem.family.symbols == "rk"
+
+
+def _slide(problem: Problem, point: Floats, k: float) -> Floats:
+    """The point with gamma variance k and the same mean and variance of log time."""
+    coordinates = problem.coordinates
+    old_mean, old_variance = log_hazard_moments(coordinates.shapes(point).k)
+    mean, variance = log_hazard_moments(k)
+    stretch = np.sqrt(variance / old_variance)
+    moved = stretch * point
+    level = mean - stretch * old_mean + (stretch - 1) * problem.design.offset
+    moved[coordinates.fixed] += problem.project(level)
+    moved[coordinates.position["k"]] = np.sqrt(k)
+    return moved
+
+
+def _walk(problem: Problem, rule: Rule, start: Floats, free: Bools, best: float) -> Iterator[Peak]:
+    """The best point at each gamma variance, for as long as ``best`` may yet be beaten."""
+    coordinates = problem.coordinates
+    position, random = coordinates.position["k"], coordinates.random
+    free = free & ~coordinates.mask("k")
+    # Near the limit as many rows sit on the lower end as there are coefficients, each with a gain.
+    hopeless = best - 3 - 1.5 * coordinates.fixed.stop
+
+    def out_of_reach(state: State) -> bool:
+        model = Quadratic(problem, state, free)
+        rise = max(state.gradient[position] * state.point[position], 0)
+        return model.is_concave and state.value + 2 * (model.decrement + rise) < hopeless
+
+    points = None
+    for k in _GAMMA_VARIANCES:
+        start = _slide(problem, start, k)
+        if not start[random].any():
+            points = 1
+        elif k > _LAST_WITH_NORMAL_EFFECT:
+            return
+        peak = local_maximum(problem, rule, start, free, Effort(60), out_of_reach, points, 1e-8)
+        if peak.halted or peak.state.value == -np.inf or peak.integration_error > 1e-2:
+            return
+        yield peak
+        start, points, free = peak.state.point, peak.state.points, peak.free
+
+
+def _far_from_limit(problem: Problem, peak: Peak) -> bool:
+    """Whether the sample is large, and k / (1 + k) is ten standard errors short of one."""
+    position = problem.coordinates.position["k"]
+    model = Quadratic(problem, peak.state, peak.free)
+    if problem.n_rows < 500 or peak.halted or not (peak.free[position] and model.is_concave):
+        return False
+    root = abs(peak.state.point[position])
+    return 1 + root**2 > 20 * root * np.sqrt(model.covariance()[position, position])
+
+
+def _rise(problem: Problem, peak: Peak) -> float:
+    """The slope of the ridge in log k."""
+    position = problem.coordinates.position["k"]
+    return float(peak.state.gradient[position] * peak.state.point[position] / 2)
+
+
+def past(problem: Problem, k: float) -> Callable[[State], bool]:
+    """A test of whether a climb has passed this gamma variance."""
+    return lambda state: problem.coordinates.shapes(state.point).k >= k
+
+
+def search_ridge(problem: Problem, rule: Rule, peak: Peak, start: Floats) -> tuple[Peak, bool]:
+    """The best of ``peak`` and the ridge, and whether that is the limit at its end."""
+    if _far_from_limit(problem, peak):
+        return peak, False
+    is_random = np.zeros(start.size, bool)
+    is_random[problem.coordinates.random] = True
+    routes = [(np.where(is_random, 0, start), problem.finite & ~is_random)]
+    if is_random.any():
+        routes.append((start, problem.finite))
+    best, height, at_limit = peak, peak.state.value, peak.halted
+    for origin, free in routes:
+        stops = list(_walk(problem, rule, origin, free, height))
+        rises = [_rise(problem, stop) for stop in stops]
+        for stop, rise, before in zip(stops, rises, [np.inf, *rises], strict=False):
+            state = stop.state
+            if stop is stops[-1] and rise > -1e-6 and past(problem, ON_THE_RIDGE)(state):
+                # What is left to gain falls as 1/k or faster, so it is about the slope at most.
+                if state.value + rise > height + 1e-6:
+                    best, height, at_limit = stop, state.value + rise, True
+            elif rise < 0 < before and state.value - 2 * rise > height - 1:  # a crest lies behind
+                halt = past(problem, 4 * problem.coordinates.shapes(state.point).k)
+                crest = local_maximum(problem, rule, state.point, problem.finite, Effort(100), halt)
+                if not crest.halted and crest.state.value > height + 1e-6:
+                    best, height, at_limit = crest, crest.state.value, False
+    return best, at_limit

@@ -1,0 +1,129 @@
+"""How many quadrature points a likelihood needs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sm_combined.arrays import Floats
+from sm_combined.estimation.problem import Problem
+from sm_combined.likelihood.marginal import MOST_GROUP_CELLS, Evaluation
+
+_LADDER = (3, 5, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 225, 341, 511, 767, 1151, 1727, 2591)
+# Costs are rows times nodes. Below the first, the overhead of a call is most of its time.
+_CHEAP, _SENSIBLE = 3e4, 1e8
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A fixed number of points, or None for as many as it takes.
+
+    A ``thrifty`` rule with several effects stops adding points when they cost too much.
+    """
+
+    points: int | None = None
+    thrifty: bool = True
+
+
+class Choice(NamedTuple):
+    """A number of points, and the estimated distance from the integral; NaN if not estimated."""
+
+    points: int
+    error: float
+
+
+def accuracy_goal(value: float) -> float:
+    """How far the default log-likelihood may be from the integral."""
+    return max(1e-4, 1e-8 * abs(value))
+
+
+def fits_in_memory(problem: Problem, points: int) -> bool:
+    """Whether the largest group can be integrated with this many points."""
+    likelihood = problem.likelihood
+    nodes = float(points) ** likelihood.dimensions
+    return points == 1 or likelihood.largest_group * nodes <= MOST_GROUP_CELLS
+
+
+def rule_for(problem: Problem, method: str, points: int | None) -> Rule:
+    """The rule that ``fit``'s arguments ask for."""
+    if points is not None and not (isinstance(points, int | np.integer) and 1 <= points <= 5000):
+        raise ValueError(f"n_points must be a whole number from 1 to 5000, not {points!r}.")
+    if method == "laplace" and points not in (None, 1):
+        raise ValueError(f"Laplace's method has one point. For {points}, pass method='quad'.")
+    if method == "laplace" or points == 1:
+        return Rule(1)
+    least = points or (3 if method == "quad" else 1)
+    if not fits_in_memory(problem, least):
+        likelihood = problem.likelihood
+        raise ValueError(
+            f"{least} points for each of {likelihood.dimensions} effects, on a group of "
+            f"{likelihood.largest_group} rows, pass the limit of {MOST_GROUP_CELLS:.0e} rows times "
+            "nodes. Use fewer points, or method='laplace'."
+        )
+    return Rule(points and int(points), thrifty=method != "quad")
+
+
+def _cost(problem: Problem, points: int) -> float:
+    return problem.n_rows * float(points) ** problem.likelihood.dimensions
+
+
+def _ladder(problem: Problem, rule: Rule) -> list[int]:
+    limit = _SENSIBLE if rule.thrifty and problem.likelihood.dimensions > 1 else np.inf
+    return [n for n in _LADDER if fits_in_memory(problem, n) and _cost(problem, n) <= limit]
+
+
+def is_large(problem: Problem) -> bool:
+    """Whether it pays to approach the optimum by Laplace's method first."""
+    return _cost(problem, 5) > _CHEAP
+
+
+def first_points(problem: Problem, rule: Rule) -> int:
+    """The number of points with which to set out."""
+    if not problem.design.terms or is_large(problem):
+        return 1
+    return rule.points or max(n for n in (5, 7, 9) if _cost(problem, n) <= _CHEAP)
+
+
+def choose_points(
+    problem: Problem, rule: Rule, point: Floats, near: Evaluation | None = None, known: int = 0
+) -> Choice:
+    """The first rung of the ladder that the following ones agree with.
+
+    If ``near`` is the evaluation at this very point by ``known`` points, the search starts there.
+    """
+    if not problem.design.terms:
+        return Choice(1, 0.0)
+    if rule.points is not None:
+        return Choice(rule.points, np.nan)
+    if not point[problem.coordinates.random].any():
+        return Choice(max(known, 1), 0.0)
+    ladder = _ladder(problem, rule)
+    rungs = [n for n in ladder if n >= min(known, ladder[-2])] if len(ladder) > 1 else []
+    found = {} if near is None else {known: near}
+
+    def values(points: int) -> Floats:
+        if points not in found:
+            found[points] = problem.values(point, points, next(iter(found.values()), None))
+        return found[points].values
+
+    def distance(points: int, other: int) -> float:
+        # By group, so that errors of opposite signs cannot hide each other.
+        with np.errstate(invalid="ignore"):
+            return float(abs(values(points) - values(other)).sum())
+
+    if not rungs:
+        return Choice(ladder[0] if ladder else 1, np.inf)
+    for position, points in enumerate(rungs[:-1]):
+        error = distance(points, rungs[position + 1])
+        goal = accuracy_goal(found[points].value) / 3 + problem.rounding_error
+        if not np.isfinite(error):
+            return Choice(points, np.inf)
+        # Errors change sign along the ladder, so two rungs can agree by chance.
+        if 1e-3 * goal < error <= goal and position + 2 < len(rungs):
+            if points > 7 or not is_large(problem):
+                error = max(error, distance(points, rungs[position + 2]))
+        if error <= goal:
+            return Choice(points, error)
+    return Choice(rungs[-1], error)

@@ -1,0 +1,93 @@
+"""The global maximum of the likelihood, or the reason that there is none."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from sm_combined.arrays import Bools, Floats
+from sm_combined.estimation.convergence import PARETO_LIMIT, diagnose
+from sm_combined.estimation.local import Peak, local_maximum
+from sm_combined.estimation.newton import Effort, Quadratic
+from sm_combined.estimation.pareto import ON_THE_RIDGE, has_ridge, past, search_ridge
+from sm_combined.estimation.points import Rule, is_large
+from sm_combined.estimation.problem import Problem, State
+from sm_combined.estimation.start import place_separated, starting_point
+
+
+@dataclass(frozen=True)
+class Optimum:
+    """The record of a fit. ``covariance`` is that of the point; ``failure`` is None at a maximum."""
+
+    rule: Rule
+    state: State
+    free: Bools
+    covariance: Floats
+    integration_error: float
+    iterations: int
+    failure: str | None
+
+
+def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Floats]:
+    """Other places to set out from, unless the data pin down every variance.
+
+    With few groups the spread can be put down to either random effect, or to neither, and each
+    account can be a local maximum.
+    """
+    coordinates, point = problem.coordinates, peak.state.point
+    roots = coordinates.is_root
+    model = Quadratic(problem, peak.state, peak.free)
+    if not roots.any() or problem.separation is not None:
+        return
+    if model.is_concave and peak.free[roots].all():
+        if (point**2 > 36 * model.covariance().diagonal())[roots].all():
+            return
+    if is_large(problem) and len(peak.state.evaluation.values) > 200:
+        return
+    is_gamma = coordinates.mask("k")
+    is_normal = np.zeros(point.size, bool)
+    is_normal[coordinates.random] = True
+    total = np.sqrt(max((start[roots] ** 2).sum(), (point[roots] ** 2).sum()))
+    for large, small in ((is_gamma, is_normal), (is_normal, is_gamma)):
+        if large.any():
+            rival = np.where(small, 0.05 * start, start)
+            rival[large & roots] = 2 * total
+            yield rival
+    yield np.where(is_gamma | is_normal, 0.05 * start, start)
+
+
+def record(
+    problem: Problem, rule: Rule, peak: Peak, iterations: int, failure: str | None
+) -> Optimum:
+    """Add the covariance to the end of a search."""
+    model = Quadratic(problem, peak.state, peak.free)
+    usable = model.is_concave and (failure is None or problem.separation is not None)
+    covariance = model.covariance() if usable else np.full((peak.free.size,) * 2, np.nan)
+    return Optimum(
+        rule, peak.state, peak.free, covariance, peak.integration_error, iterations, failure
+    )
+
+
+def maximise(problem: Problem, rule: Rule, start: Floats | None, most_steps: int) -> Optimum:
+    """Climb from ``start`` or our own guess, then look wherever a higher maximum may be."""
+    guess = place_separated(problem, starting_point(problem))
+    halt = past(problem, ON_THE_RIDGE if has_ridge(problem) else np.inf)
+    effort = Effort(most_steps)
+    origin = guess if start is None else place_separated(problem, start)
+    peak = local_maximum(problem, rule, origin, problem.finite, effort, halt)
+    out_of_steps = effort.taken >= most_steps
+    if not out_of_steps:
+        rivals = [] if start is None else [guess]
+        if peak.state.value > -np.inf and not peak.halted:
+            rivals += _rival_starts(problem, peak, guess)
+        for rival in rivals:
+            other = local_maximum(problem, rule, rival, problem.finite, Effort(most_steps), halt)
+            if other.state.value > peak.state.value + 1e-4 + problem.rounding_error:
+                peak = other
+        if has_ridge(problem) and problem.separation is None:
+            peak, at_limit = search_ridge(problem, rule, peak, guess)
+            if at_limit:
+                return record(problem, rule, peak, effort.taken, PARETO_LIMIT)
+    return record(problem, rule, peak, effort.taken, diagnose(problem, peak, out_of_steps))

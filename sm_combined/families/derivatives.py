@@ -1,0 +1,63 @@
+"""Tables of partial derivatives, and the chain rule on them.
+
+A table maps a string of sorted letters to the derivative in those variables: ``""`` is the
+value, ``"ee"`` the second derivative in the linear predictor, ``"ek"`` the mixed one in the
+predictor and the gamma variance. A table of order r holds every derivative of total order r or
+less that is at most of second order in the family's own parameters.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cache, reduce
+from itertools import combinations_with_replacement
+from operator import mul
+
+from sm_combined.arrays import Floats
+
+Table = dict[str, Floats]
+
+
+@cache
+def key(letters: str) -> str:
+    """The table key of the derivative in these variables, given in any order."""
+    return "".join(sorted(letters))
+
+
+@cache
+def keys(order: int, symbols: str) -> tuple[str, ...]:
+    """Every key of a table of this order, for a family whose parameters are ``symbols``."""
+    return tuple(
+        key("e" * in_eta + "".join(own))
+        for degree in range(min(order, 2) + 1)
+        for own in combinations_with_replacement(symbols, degree)
+        for in_eta in range(order - degree + 1)
+    )
+
+
+def _partitions(letters: str) -> Iterator[list[str]]:
+    if not letters:
+        yield []
+        return
+    for rest in _partitions(letters[1:]):
+        yield [letters[0], *rest]
+        for i, part in enumerate(rest):
+            yield [*rest[:i], letters[0] + part, *rest[i + 1 :]]
+
+
+@cache
+def _counted_partitions(letters: str) -> Counter[tuple[str, ...]]:
+    return Counter(tuple(sorted(parts)) for parts in _partitions(letters))
+
+
+def compose(outer: Sequence[Floats], inner: Table) -> Table:
+    """The table of g(f), from g, g', g'', ... at f and the table of f (Faa di Bruno)."""
+
+    def term(parts: tuple[str, ...], count: int) -> Floats:
+        product = reduce(mul, (inner[part] for part in parts), outer[len(parts)])
+        return product if count == 1 else count * product
+
+    table = {}
+    for name in inner:
+        first, *rest = (term(*item) for item in _counted_partitions(name).items())
+        table[name] = sum(rest, first)
+    return table

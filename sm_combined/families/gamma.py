@@ -1,0 +1,144 @@
+"""What is left of a gamma effect of mean 1 and variance k once it is integrated out.
+
+Counts and times share one term (Oliveira 2014, chapters 2 and 3)::
+
+    y x - (1 + k y) A,        A = log(1 + k exp(x)) / k
+
+with y a count or an event indicator. It is smooth at k = 0, where A = exp(x). With
+w = 1 / (1 + k exp(x)), v = w exp(x) and s = k v, everything that would divide by k is written
+through the remainder ``R = sum_j s^j / (j + 3)``::
+
+    A = v (1 + s/2 + s^2 R),    dA/dk = -v^2 (1/2 + s R),    d2A/dk2 = 2 v^3 R
+"""
+
+import numpy as np
+from numba import njit
+from scipy import special
+
+from sm_combined.arrays import Floats
+from sm_combined.families.derivatives import Table
+
+# Past this the term continues in a straight line: exactly so for k > 0, and for k = 0 at a
+# depth where the likelihood is zero anyway. Sixth powers of exp(x) stay finite.
+LARGEST_EXPONENT = 100.0
+_SERIES_BELOW = 0.05
+_KEYS = ("", "e", "ee", "k", "ek", "kk", "eee", "eeee", "eek", "ekk", "eeek", "eekk")
+# B_2j / (2j (2j - 1)): the coefficients of 1/x, 1/x^3, ... in Stirling's series for log Gamma.
+_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
+
+_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+
+
+@_compiled
+def _remainder(s: float, log_term: float) -> float:
+    series = 1 / 14
+    for j in range(13, 2, -1):
+        series = series * s + 1 / j
+    closed = (log_term - s - 0.5 * s * s) / (s * s * s)
+    return series if abs(s) < _SERIES_BELOW else closed
+
+
+@_compiled
+def _fill(x: Floats, u: Floats, log_term: Floats, y: Floats, k: float, out: Floats) -> None:
+    """Write the first ``len(out)`` of ``_KEYS``, in loops simple enough to be vectorised."""
+    wanted, nodes, rows = out.shape
+    w, v, remainder = np.empty(rows), np.empty(rows), np.empty(rows)
+    for node in range(nodes):
+        for i in range(rows):
+            w[i] = 1 / (1 + k * u[node, i])
+            v[i] = u[node, i] * w[i]
+            remainder[i] = _remainder(k * v[i], log_term[node, i])
+        for i in range(rows):
+            s = k * v[i]
+            excess = max(x[node, i] - LARGEST_EXPONENT, 0.0)
+            cumulant = v[i] * (1 + s * (0.5 + s * remainder[i]) + excess)
+            out[0, node, i] = y[i] * x[node, i] - (1 + k * y[i]) * cumulant
+        if wanted == 1:
+            continue
+        e, ee = out[1, node], out[2, node]
+        for i in range(rows):
+            e[i] = y[i] * w[i] - v[i]
+            ee[i] = -(1 + k * y[i]) * v[i] * w[i]
+        if wanted == 3:
+            continue
+        for i in range(rows):
+            r = remainder[i]
+            beyond = k * max(x[node, i] - LARGEST_EXPONENT, 0.0) * v[i] ** 3
+            out[3, node, i] = v[i] * (v[i] * (0.5 + k * v[i] * r) - y[i]) + beyond
+            out[4, node, i] = -e[i] * v[i]
+            out[5, node, i] = v[i] * (v[i] * (y[i] - 2 * v[i] * r) - 2 * beyond)
+        if wanted == 6:
+            continue
+        for i in range(rows):
+            out[6, node, i] = ee[i] * (2 * w[i] - 1)
+            out[7, node, i] = ee[i] * (6 * w[i] * (w[i] - 1) + 1)
+            out[8, node, i] = -v[i] * (ee[i] + e[i] * w[i])
+        for i in range(rows):
+            out[9, node, i] = 2 * e[i] * v[i] ** 2
+            out[10, node, i] = -v[i] * (ee[i] * (4 * w[i] - 1) + e[i] * w[i] * (2 * w[i] - 1))
+            out[11, node, i] = 2 * v[i] ** 2 * (ee[i] + 2 * e[i] * w[i])
+
+
+def gamma_term(x: Floats, y: Floats, k: float, order: int, in_k: bool) -> Table:
+    """The shared term and its derivatives, for ``x`` of shape (nodes, rows).
+
+    ``order`` is 0, 2 or 4. Derivatives in k are left out unless ``in_k``.
+    """
+    u = np.minimum(x, LARGEST_EXPONENT)
+    np.exp(u, out=u)
+    log_term = u  # unread at k = 0
+    if k > 0:
+        log_term = k * u
+        log_term += 1
+        np.log(log_term, out=log_term)
+    wanted = {0: 1, 2: 6 if in_k else 3, 4: 12}[order]
+    out = np.empty((wanted, *x.shape))
+    _fill(x, u, log_term, y, k, out)
+    return {name: part for name, part in zip(_KEYS, out, strict=False) if in_k or "k" not in name}
+
+
+@_compiled
+def _stirling_tail(r: float) -> tuple[float, float, float]:
+    """The tail of Stirling's series at 1/r, and its two derivatives in r."""
+    value = first = second = 0.0
+    for j, coefficient in enumerate(_STIRLING):
+        power = 2 * j + 1
+        value += coefficient * r**power
+        first += coefficient * power * r ** (power - 1)
+        second += coefficient * power * (power - 1) * r ** max(power - 2, 0)
+    return value, first, second
+
+
+@_compiled
+def _log_rising_near_zero(values: Floats, k: float) -> Floats:
+    out = np.empty((3, values.size))
+    tail0, slope0, bend0 = _stirling_tail(k)
+    for i, y in enumerate(values):
+        w = 1 / (1 + k * y)
+        v = y * w
+        s = k * v
+        r = _remainder(s, np.log1p(k * y))
+        tail, slope, bend = _stirling_tail(k * w)
+        out[0, i] = (1 + k * (y - 0.5)) * v * (1 + s * (0.5 + s * r)) - y + tail - tail0
+        out[1, i] = v * (y - 0.5 - v * (0.5 + s * r)) + slope * w**2 - slope0
+        out[2, i] = v**2 * (2 * v * r - y + 0.5) + (bend * w - 2 * y * slope) * w**3 - bend0
+    return out
+
+
+def log_rising(y: Floats, k: float) -> Floats:
+    """``log E[theta^y]`` for the gamma effect theta, and its two derivatives in k, stacked.
+
+    This is ``lgamma(a + y) - lgamma(a) - y log(a)`` with a = 1/k, which needs a + y > 0.
+    """
+    if k < _SERIES_BELOW and k * y.min() > -0.25:
+        return _log_rising_near_zero(y, k)
+    a = 1 / k
+    in_a = special.psi(a + y) - special.psi(a) - y * k
+    in_a_twice = special.zeta(2, a + y) - special.zeta(2, a) + y * k * k
+    value = special.gammaln(a + y) - special.gammaln(a) + y * np.log(k)
+    return np.array([value, -(a**2) * in_a, a**3 * (2 * in_a + a * in_a_twice)])
+
+
+def draw_gamma(rng: np.random.Generator, k: float, size: tuple[int, ...]) -> Floats:
+    """Gamma effects of mean 1 and variance k."""
+    return rng.gamma(1 / k, k, size) if k > 0 else np.ones(size)

@@ -1,0 +1,275 @@
+"""Times: ``P(T > t | b, theta) = exp(-theta t^r exp(eta))``, proportional hazards.
+
+With x = eta + r log(t) and the gamma effect integrated out, ``S(t | b) = exp(-A(x))`` for the A
+of `gamma`. Moments are those of Oliveira (2014), chapter 2::
+
+    E[T^p] = Gamma(1 + p/r) E[theta^(-p/r)] exp(-p eta / r + p^2 s / (2 r^2)),    p k < r
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from sm_combined.arrays import Bools, Floats, Ints
+from sm_combined.errors import NotEstimableError
+from sm_combined.families.base import Density, Family, Guess, Response, Shapes, log_expm1
+from sm_combined.families.derivatives import Table, compose, keys
+from sm_combined.families.gamma import LARGEST_EXPONENT, gamma_term, log_rising
+
+
+@dataclass(frozen=True)
+class Times(Response):
+    """Each time lies in (lower, upper], or equals both, and is known to exceed ``entry``."""
+
+    lower: Floats
+    upper: Floats
+    entry: Floats
+
+    def take(self, rows: Ints) -> Times:
+        return Times(self.lower[rows], self.upper[rows], self.entry[rows])
+
+    def as_matrix(self) -> Floats:
+        return np.column_stack([self.lower, self.upper, self.entry])
+
+    @property
+    def is_exact(self) -> Bools:
+        return self.lower == self.upper
+
+    @property
+    def is_bracketed(self) -> Bools:
+        """Left or interval censored."""
+        return (self.lower < self.upper) & np.isfinite(self.upper)
+
+    @cached_property
+    def recorded(self) -> Floats:
+        return np.where(np.isfinite(self.upper), self.upper, self.lower)
+
+    @property
+    def exact(self) -> Floats:
+        return np.where(self.is_exact, self.lower, np.nan)
+
+    @property
+    def drift(self) -> Floats:
+        return np.where(np.isinf(self.upper), -1.0, self.lower == self.entry)
+
+    def tally(self) -> dict[str, int]:
+        left = self.lower == 0
+        kinds = {
+            "Exact times": self.is_exact,
+            "Right censored": np.isinf(self.upper),
+            "Left censored": left,
+            "Interval censored": self.is_bracketed & ~left,
+            "Delayed entries": self.entry > 0,
+        }
+        return {kind: int(rows.sum()) for kind, rows in kinds.items() if rows.any()}
+
+
+def _log_one_minus_exp(gap: Floats, order: int) -> list[Floats]:
+    """``log(1 - exp(-gap))`` and its first ``order`` derivatives."""
+    gap = np.maximum(gap, 1e-60)
+    inside = -np.expm1(-gap)
+    outer = [np.log(inside)]
+    if order >= 2:
+        odds = np.exp(-gap) / inside
+        bend = odds * (1 + odds)
+        outer += [odds, -bend]
+    if order == 4:
+        outer += [bend * (1 + 2 * odds), -bend * (1 + 6 * bend)]
+    return outer
+
+
+def _term_at(
+    eta: Floats, log_time: Floats, events: Floats, shapes: Shapes, order: int, symbols: str
+) -> Table:
+    """The log survival at a time, plus the predictor's part of the log hazard for events."""
+    table = gamma_term(eta + shapes.r * log_time, events, shapes.k, order, "k" in symbols)
+    for name in keys(order, symbols):
+        if name not in table:  # d/dr = log(t) d/d(eta), and `keys` lists lower orders first
+            table[name] = log_time * table["e" + name.replace("r", "", 1)]
+    return table
+
+
+class _TimeDensity(Density):
+    def __init__(self, times: Times, centre: Floats) -> None:
+        self._events = times.is_exact.astype(float)
+        self._left = np.flatnonzero(times.lower == 0)
+        self._bracketed = np.flatnonzero(times.is_bracketed)
+        self._delayed = np.flatnonzero(times.entry > 0)
+        log_lower = np.log(np.where(times.lower > 0, times.lower, times.upper))
+        self._log_event_time = self._events * log_lower
+        self._log_lower = log_lower - centre
+        self._log_upper = np.log(times.upper[self._bracketed]) - centre[self._bracketed]
+        self._log_entry = np.log(times.entry[self._delayed]) - centre[self._delayed]
+
+    def terms(self, eta: Floats, shapes: Shapes, order: int, symbols: str) -> Table:
+        def log_survival(at: Floats, log_time: Floats) -> Table:
+            return _term_at(at, log_time, np.zeros(log_time.size), shapes, order, symbols)
+
+        rows = self._bracketed
+        if rows.size:
+            # So far out the log probability of an interval is linear in eta: lift it clear of
+            # underflow, and take the lift off afterwards.
+            at = eta.take(rows, axis=1)
+            lift = np.maximum(-LARGEST_EXPONENT - at - shapes.r * self._log_upper, 0)
+            if lift.any():
+                at += lift
+                eta = eta.copy()
+                eta[:, rows] = at
+        table = _term_at(eta, self._log_lower, self._events, shapes, order, symbols)
+        if self._left.size:
+            for part in table.values():
+                part[:, self._left] = 0
+        if rows.size:
+            # S(lower) - S(upper) = S(lower) (1 - exp(-gap))
+            upper = log_survival(at, self._log_upper)
+            gap = {name: part.take(rows, axis=1) - upper[name] for name, part in table.items()}
+            inside = compose(_log_one_minus_exp(gap[""], order), gap)
+            inside[""] -= lift
+            for name, part in inside.items():
+                table[name][:, rows] += part
+        if self._delayed.size:
+            entered = log_survival(eta.take(self._delayed, axis=1), self._log_entry)
+            for name, part in entered.items():
+                table[name][:, self._delayed] -= part
+        return table
+
+    def constants(self, shapes: Shapes, symbols: str) -> Table:
+        table = {"": np.log(shapes.r) * self._events - self._log_event_time}
+        if "r" in symbols:
+            table.update(r=self._events / shapes.r, rr=self._events / -(shapes.r**2))
+        return table
+
+
+def log_hazard_moments(k: float) -> tuple[float, float]:
+    """The mean and variance of x at the event: a log exponential less a log gamma."""
+    if k == 0:
+        return -np.euler_gamma, np.pi**2 / 6
+    return -np.euler_gamma - special.psi(1 / k) - np.log(k), np.pi**2 / 6 + special.zeta(2, 1 / k)
+
+
+def _cumulant(x: Floats, k: float) -> Floats:
+    """A(x), which is minus the log survival."""
+    flat = x.reshape(1, -1)
+    return -gamma_term(flat, np.zeros(x.size), k, 0, False)[""].reshape(x.shape)
+
+
+def _inverse_cumulant(cumulant: Floats, k: float) -> Floats:
+    return log_expm1(k * cumulant) - np.log(k) if k > 0 else np.log(cumulant)
+
+
+def _mean_survival(x: Floats, s: Floats, k: float) -> Floats:
+    """The mean of exp(-A(x + b)) over b ~ N(0, s)."""
+    sd = np.sqrt(s)
+    if not sd.any():
+        return np.exp(-_cumulant(x, k))
+    # The integrand is analytic in a strip, so the trapezoid rule is exact to 1e-10 at this step.
+    nodes = np.arange(-8, 8, 0.4 / max(1.0, float(sd.max())))
+    weights = special.softmax(-0.5 * nodes**2)
+    total = np.zeros(x.shape)
+    for node, weight in zip(nodes, weights, strict=True):
+        total += weight * np.exp(-_cumulant(x + sd * node, k))
+    return np.minimum(total, 1)
+
+
+class Exponential(Family[Times]):
+    """Times with a constant hazard given the random effects."""
+
+    name = "Exponential"
+    quiet_rows = "no events"
+
+    def shape_covariate(self, response: Times) -> Floats:
+        return np.log(response.recorded)
+
+    def density(self, response: Times, centre: Floats) -> Density:
+        return _TimeDensity(response, centre)
+
+    def crude_predictor(self, response: Times) -> Floats:
+        return np.zeros(response.lower.size)
+
+    def guess(self, response: Times, centre: Floats, eta: Floats, groups: Ints) -> Guess:
+        log_time, sizes = self.shape_covariate(response) - centre, np.bincount(groups)
+        events = np.bincount(groups, np.isfinite(response.upper)) + 0.5
+        k = 0.3 if self.overdispersion else 0.0
+        mean, variance = log_hazard_moments(k)
+        r = 1.0
+        if "r" in self.symbols:
+            within = log_time - (np.bincount(groups, log_time) / sizes)[groups]
+            spread = (within @ within + log_time.var()) / (groups.size - sizes.size + 1)
+            r = float(np.sqrt(variance / spread)) if spread > 1e-24 else 1.0
+        level = np.bincount(groups, eta + r * log_time) / sizes
+        effects = mean - level + np.log(events / (sizes + 0.5))
+        return Guess(Shapes(r, k), effects, variance / events)
+
+    def has_variance(self, shapes: Shapes) -> bool:
+        return 2 * shapes.k < shapes.r
+
+    def mean_slope(self, shapes: Shapes) -> float:
+        return -1 / shapes.r
+
+    def _log_moment(self, power: int, shapes: Shapes) -> float:
+        """The log of E[T^power] at eta = 0 and s = 0."""
+        if power * shapes.k >= shapes.r:
+            return np.inf
+        ratio = power / shapes.r
+        return special.gammaln(1 + ratio) + log_rising(np.array([-ratio]), shapes.k)[0, 0]
+
+    def log_mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        return self._log_moment(1, shapes) - eta / shapes.r + s / (2 * shapes.r**2)
+
+    def log_relative_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        if not self.has_variance(shapes):
+            raise NotEstimableError(
+                "The variance of the time does not exist in this fit, because gamma shape times "
+                "Weibull shape is 2 or less. So there is no heritability or ICC on the observed "
+                'scale. Use definition="latent".'
+            )
+        log_ratio = self._log_moment(2, shapes) - 2 * self._log_moment(1, shapes)
+        return log_expm1(log_ratio + s / shapes.r**2)
+
+    def latent_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        return np.full(eta.shape, log_hazard_moments(shapes.k)[1])
+
+    def survival(self, times: Floats, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        """P(T > t), with a row for each predictor and a column for each time."""
+        with np.errstate(divide="ignore"):
+            x = np.clip(eta[:, None] + shapes.r * np.log(times), -1e30, 1e30)
+        return _mean_survival(x, s[:, None], shapes.k)
+
+    def quantile(self, shares: Floats, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        """The time by which each share has had the event, with a row for each predictor."""
+        distinct, position = np.unique(s, return_inverse=True)
+        s = distinct[:, None]
+        x = _inverse_cumulant(-np.log1p(-shares), shapes.k) + np.zeros_like(s)
+        if s.any():
+            step = 9 * np.sqrt(s)
+            for _ in range(44):  # bisection, from a bracket of nine standard deviations
+                step = step / 2
+                x = x + np.where(_mean_survival(x, s, shapes.k) > 1 - shares, step, -step)
+        return np.exp((x[position] - eta[:, None]) / shapes.r)
+
+    def draw(
+        self, rng: np.random.Generator, eta: Floats, shapes: Shapes, like: Times | None
+    ) -> np.ndarray:
+        cumulant = rng.exponential(size=eta.shape)
+        if like is not None and like.entry.any():
+            late = like.entry > 0
+            at_entry = eta[:, late] + shapes.r * np.log(like.entry[late])
+            cumulant[:, late] += _cumulant(at_entry, shapes.k)
+        return np.exp((_inverse_cumulant(cumulant, shapes.k) - eta) / shapes.r)
+
+
+class Weibull(Exponential):
+    """Times whose hazard is a power of time."""
+
+    name = "Weibull"
+
+    @property
+    def symbols(self) -> str:
+        return "r" + super().symbols
+
+    def simpler(self) -> list[Family]:
+        return Exponential(self.overdispersion).simpler() + super().simpler()

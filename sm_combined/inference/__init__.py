@@ -1,0 +1,1 @@
+"""Ratios, limits and tests computed from a fit, on arrays."""

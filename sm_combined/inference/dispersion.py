@@ -1,0 +1,28 @@
+"""Whether counts vary less than a Poisson law allows."""
+
+import numpy as np
+
+from sm_combined.estimation.fit import Fit
+from sm_combined.families.counts import Poisson
+
+_ONE_PERCENT = -2.326
+
+
+def underdispersion(fit: Fit) -> float | None:
+    """Pearson's chi-square over its degrees of freedom, if that is clearly below one.
+
+    "Clearly" is Dean and Lawless's (1989) adjusted score test at 1%, which holds at small means.
+    """
+    if not isinstance(fit.family, Poisson) or fit.shapes.k > 0 or fit.optimum.failure:
+        return None
+    rows, y = fit.design.own_rows(), fit.design.response.recorded
+    mean = np.exp(fit.conditional_part(rows))
+    leverage = np.full(y.size, rows.exog.shape[1] / y.size)
+    for loading, codes in zip(fit.loadings(rows), rows.codes, strict=True):
+        roots = fit.optimum.state.evaluation.roots[:, :, codes]
+        leverage += mean * (np.einsum("ni,ijn->nj", loading, roots) ** 2).sum(axis=1)
+    squares = (y - mean) ** 2
+    score = (squares - y + leverage * mean).sum() / np.sqrt(2 * mean @ mean)
+    df = y.size - leverage.sum()
+    ratio = float((squares / np.maximum(mean, 1e-300)).sum() / df) if df >= 1 else np.inf
+    return ratio if score < _ONE_PERCENT and ratio < 1 else None

@@ -1,0 +1,108 @@
+"""Which models are special cases of others, and the null law of their likelihood ratio.
+
+A variance that is zero under the null is on its boundary, and half the time its estimate is zero
+too (Self and Liang 1987; Stram and Lee 1994).
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import comb
+
+import numpy as np
+from scipy import special
+
+from sm_combined.arrays import Floats, Ints
+from sm_combined.design.design import Design
+from sm_combined.design.terms import RandomTerm
+from sm_combined.estimation.fit import Fit
+from sm_combined.linalg.whitening import invert_triangular
+
+_TOLERANCE = 1e-6
+
+
+@dataclass(frozen=True)
+class Restriction:
+    """``df`` parameters are fixed by the null, ``bounded`` of them on a boundary."""
+
+    df: int
+    bounded: int
+
+    @property
+    def weights(self) -> dict[int, float]:
+        """The share of each chi-square, by its degrees of freedom."""
+        count = self.bounded
+        return {self.df - count + j: comb(count, j) / 2**count for j in range(count + 1)}
+
+    def p_value(self, statistic: float) -> float:
+        if statistic <= 0:
+            return 1.0
+        return sum(w * special.chdtrc(df, statistic) for df, w in self.weights.items() if df)
+
+    def __str__(self) -> str:
+        if not self.bounded:
+            return f"chi2({self.df})"
+        return " + ".join(f"{weight:g} chi2({df})" for df, weight in self.weights.items())
+
+
+def _spans(basis: Floats, columns: Floats) -> bool:
+    """Whether columns of unit mean square lie in the span of an orthonormal basis."""
+    left = columns - basis @ (basis.T @ columns) / len(basis)
+    return bool((np.mean(left**2, axis=0) < _TOLERANCE**2).all())
+
+
+def _orthonormal(design: Design) -> Floats:
+    return design.exog @ invert_triangular(design.exog_factor)
+
+
+def _fixed_nested(small: Design, large: Design, order: Ints) -> bool:
+    shift = small.offset[order] - large.offset
+    if not shift.any() and np.array_equal(small.exog[order], large.exog):
+        return True
+    return _spans(_orthonormal(large), np.column_stack([_orthonormal(small)[order], shift]))
+
+
+def _same_groups(first: Ints, second: Ints) -> bool:
+    partner = np.zeros(first.max() + 1, np.intp)
+    partner[first] = second
+    return first.max() == second.max() and np.array_equal(partner[first], second)
+
+
+def _new_variances(small: RandomTerm | None, large: RandomTerm, order: Ints) -> int | None:
+    """How many blocks of ``large`` gain a variance; None if ``small`` is no special case of it."""
+    if small is None:
+        return len(large.block_sizes)
+    inner, outer = small.covariance, large.covariance
+    columns, basis = small.design[order] @ inner.whiten, large.design @ outer.whiten
+    mapping = np.zeros((outer.size, inner.size))
+    for block in range(len(small.block_sizes)):
+        own = columns[:, inner.block_of == block]
+        hosts = (outer.block_of == host for host in range(len(large.block_sizes)))
+        host = next((host for host in hosts if _spans(basis[:, host], own)), None)
+        if host is None:
+            return None
+        mapping[np.ix_(host, inner.block_of == block)] = basis[:, host].T @ own / len(own)
+    parts = (mapping[outer.block_of == host] for host in range(len(large.block_sizes)))
+    return sum(np.linalg.matrix_rank(part, _TOLERANCE) < len(part) for part in parts)
+
+
+def restriction(small: Fit, large: Fit, order: Ints) -> Restriction | None:
+    """How ``small`` restricts ``large``; None if it is not nested in it.
+
+    ``order`` puts the rows of ``small`` in the order of those of ``large``.
+    """
+    df = large.params.size - small.params.size
+    if df <= 0 or small.family not in large.family.simpler():
+        return None
+    bounded = int(large.family.overdispersion and not small.family.overdispersion)
+    unmatched = list(small.design.terms)
+    for term in large.design.terms:
+        twin = next((t for t in unmatched if _same_groups(t.codes[order], term.codes)), None)
+        unmatched = [t for t in unmatched if t is not twin]
+        gained = _new_variances(twin, term, order)
+        if gained is None:
+            return None
+        bounded += int(gained)
+    if unmatched or not _fixed_nested(small.design, large.design, order):
+        return None
+    return Restriction(df, min(bounded, df))

@@ -1,0 +1,59 @@
+"""Wald tests and confidence limits that respect each parameter's range."""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import special
+
+from sm_combined.arrays import Floats
+from sm_combined.estimation.fit import Fit
+from sm_combined.inference.boundary import profile_end
+
+
+def critical_value(alpha: float, df: float | Floats) -> Floats:
+    """The two-sided t quantile; ``df`` may be infinite."""
+    if not 0 < alpha < 1:
+        raise ValueError(f"alpha is the test level, such as 0.05, and cannot be {alpha}.")
+    return np.where(np.isinf(df), -special.ndtri(alpha / 2), -special.stdtrit(df, alpha / 2))
+
+
+def two_sided_p(statistics: Floats, df: float | Floats) -> Floats:
+    """P(|t| > statistic); ``df`` may be infinite."""
+    below = -abs(statistics)
+    return 2 * np.where(np.isinf(df), special.ndtr(below), special.stdtr(df, below))
+
+
+def _variance_limits(estimate: float, se: float, units: int, critical: float) -> Floats:
+    """Wald limits for ``log(variance + c)``, cut at zero.
+
+    The variance is seen through noise of variance c in each unit, so that its standard error is
+    about ``(variance + c) sqrt(2 / units)``. That gives c, and the scale on which the standard
+    error is constant. The plain log scale would give absurd upper limits near zero.
+    """
+    total = max(estimate, se * np.sqrt(units / 2))
+    return np.maximum(total * np.expm1(np.array([-1, 1]) * critical * se / total) + estimate, 0)
+
+
+def parameter_limits(fit: Fit, alpha: float, df: float) -> Floats:
+    """Lower and upper limits, a row for each parameter."""
+    coordinates, params, errors = fit.coordinates, fit.params, fit.standard_errors
+    critical = float(critical_value(alpha, df))
+    reach = critical * np.outer(errors, [-1, 1])
+    limits = params[:, None] + reach
+    shape = coordinates.mask("r")
+    with np.errstate(over="ignore"):
+        limits[shape] = params[shape, None] * np.exp(reach[shape] / params[shape, None])
+    for i in np.flatnonzero(coordinates.is_root):
+        if params[i] > 0:
+            units = fit.problem.n_rows if coordinates.mask("k")[i] else fit.df
+            limits[i] = _variance_limits(params[i], errors[i], units, critical)
+        elif fit.optimum.failure is None:
+            end = profile_end(fit, int(i), alpha)
+            limits[i] = 0, np.inf if end is None else coordinates.reported(end)[i]
+    for span in coordinates.spans:  # no covariance can exceed what its variances allow
+        covariance, block = span.term.covariance, limits[span.at]
+        largest = np.sqrt(block[covariance.is_variance, 1])
+        bound = largest[covariance.rows] * largest[covariance.columns]
+        between = ~covariance.is_variance
+        block[between] = np.clip(block, -bound[:, None], bound[:, None])[between]
+    return limits

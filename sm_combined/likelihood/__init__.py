@@ -1,0 +1,1 @@
+"""Marginal log-likelihoods with their exact first and second derivatives."""

@@ -1,0 +1,102 @@
+"""Runs of whole groups, small enough for the cache, and the chain rule from rows to parameters.
+
+The parameter vector holds the fixed effects, the family's shapes and then the entries of the
+Cholesky factor L. Arrays of derivatives have the parameters first and the groups last.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from sm_combined.arrays import Floats, Ints
+from sm_combined.families.base import Density, Shapes
+from sm_combined.families.derivatives import Table, key
+from sm_combined.likelihood.kernels import add_effects, group_products
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows sorted by group, with orthonormal designs stored as (columns, rows)."""
+
+    x: Floats
+    z: Floats
+    offset: Floats
+    density: Density
+    symbols: str
+    starts: Ints
+    groups: slice  # which of the model's groups these are
+    n_params: int
+
+    @cached_property
+    def zz(self) -> Floats:
+        """All products of two columns of z."""
+        return (self.z[:, None] * self.z).reshape(-1, self.offset.size)
+
+    @cached_property
+    def _sizes(self) -> Ints:
+        return np.diff(self.starts)
+
+    def fixed_part(self, params: Floats) -> Floats:
+        return params[: len(self.x)] @ self.x + self.offset
+
+    def terms(
+        self, fixed: Floats, effects: Floats, shapes: Shapes, order: int, symbols: str = ""
+    ) -> Table:
+        """The density's table at ``effects`` of shape (q, nodes, groups)."""
+        eta = add_effects(fixed, self.z, np.ascontiguousarray(effects), self.starts)
+        return self.density.terms(eta, shapes, order, symbols)
+
+    def total(self, rows: Floats) -> Floats:
+        """Sums over each group."""
+        return np.add.reduceat(rows, self.starts[:-1], axis=-1)
+
+    def products(self, left: Floats, right: Floats) -> Floats:
+        """Sums over each group of every row of ``left`` times every row of ``right``."""
+        return group_products(left, right, self.starts)
+
+    def spread(self, by_group: Floats) -> Floats:
+        """Each group's value on each of its rows."""
+        return by_group.repeat(self._sizes, axis=-1)
+
+    def gradients(self, table: Table, of: str = "", times: Floats | None = None) -> Floats:
+        """Derivatives of the group sums of ``times * table[of]`` with the effects b held still.
+
+        The result has shape (parameters, products, groups).
+        """
+
+        def part(symbol: str) -> Floats:
+            rows = table[key(of + symbol)]
+            return rows if times is None else (times[:, None] * rows).reshape(-1, rows.shape[-1])
+
+        in_eta, width = part("e"), len(self.x)
+        out = np.zeros((self.n_params, len(in_eta), self.starts.size - 1))
+        out[:width] = self.products(self.x, in_eta)
+        for position, symbol in enumerate(self.symbols, width):
+            out[position] = self.total(part(symbol))
+        return out
+
+    def hessian(self, table: Table) -> Floats:
+        """The Hessian of the block's sum with b held still, from second derivatives by row."""
+        width = len(self.x)
+        out = np.zeros((self.n_params, self.n_params))
+        out[:width, :width] = (self.x * table["ee"]) @ self.x.T
+        for i, first in enumerate(self.symbols, width):
+            out[i, :width] = out[:width, i] = self.x @ table["e" + first].ravel()
+            for j, second in enumerate(self.symbols, width):
+                out[i, j] = table[key(first + second)].sum()
+        return out
+
+    def add_constants(
+        self, shapes: Shapes, values: Floats, scores: Floats, hessian: Floats
+    ) -> None:
+        """Add, in place, the part of the density that is free of the predictor."""
+        symbols = self.symbols if hessian.size else ""
+        table = self.density.constants(shapes, symbols)
+        values += self.total(table[""])
+        for position, symbol in enumerate(symbols, len(self.x)):
+            if symbol in table:
+                scores[position] += self.total(table[symbol])
+                hessian[position, position] += table[2 * symbol].sum()

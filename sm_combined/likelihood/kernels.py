@@ -1,0 +1,137 @@
+"""Compiled loops over groups of consecutive rows.
+
+Rows and groups are always the last axis, and group g holds rows ``starts[g]:starts[g + 1]``.
+They share a file because numba's cache does not see edits to a function in another one.
+"""
+
+import numpy as np
+from numba import njit
+
+from sm_combined.arrays import Floats, Ints
+
+_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+
+
+@_compiled
+def group_products(left: Floats, right: Floats, starts: Ints) -> Floats:
+    """``out[a, b, g]``, the sum over group g of ``left[a] * right[b]``."""
+    out = np.empty((left.shape[0], right.shape[0], starts.size - 1))
+    for a in range(left.shape[0]):
+        for b in range(right.shape[0]):
+            for g in range(starts.size - 1):
+                total = 0.0
+                # Unsigned indices spare the check for negative ones, which blocks vectorising.
+                for i in range(np.uintp(starts[g]), np.uintp(starts[g + 1])):
+                    total += left[a, i] * right[b, i]
+                out[a, b, g] = total
+    return out
+
+
+@_compiled
+def add_effects(fixed: Floats, design: Floats, effects: Floats, starts: Ints) -> Floats:
+    """``out[k, i] = fixed[i] + design[:, i] @ effects[:, k, group of i]``."""
+    size, nodes, groups = effects.shape
+    out = np.empty((nodes, fixed.size))
+    for k in range(nodes):
+        for i in range(fixed.size):
+            out[k, i] = fixed[i]
+        for j in range(size):
+            for g in range(groups):
+                effect = effects[j, k, g]
+                for i in range(np.uintp(starts[g]), np.uintp(starts[g + 1])):
+                    out[k, i] += design[j, i] * effect
+    return out
+
+
+@_compiled
+def inverse_roots(bend: Floats, factor: Floats) -> Floats:
+    """Upper triangular C with ``C C' = (I - L' bend L)^-1`` for each group; L is ``factor``.
+
+    Where the matrix is not positive definite, which can happen away from a mode, its bad pivots
+    are replaced by one, so that a Newton step still goes uphill.
+    """
+    size, _, groups = bend.shape
+    roots = np.zeros((size, size, groups))
+    upper, half = np.empty((size, size)), np.empty((size, size))
+    for g in range(groups):
+        for i in range(size):
+            for j in range(size):
+                total = 0.0
+                for m in range(j, size):
+                    total += bend[i, m, g] * factor[m, j]
+                half[i, j] = total
+        for j in range(size):
+            for i in range(j + 1):
+                total = 1.0 if i == j else 0.0
+                for m in range(i, size):
+                    total -= factor[m, i] * half[m, j]
+                for m in range(i):
+                    total -= upper[m, i] * upper[m, j]
+                if i < j:
+                    upper[i, j] = total / upper[i, i]
+                else:
+                    upper[j, j] = np.sqrt(total) if total > 1e-8 else 1.0
+            roots[j, j, g] = 1 / upper[j, j]
+            for i in range(j):
+                total = 0.0
+                for m in range(i, j):
+                    total -= roots[i, m, g] * upper[m, j]
+                roots[i, j, g] = total * roots[j, j, g]
+    return roots
+
+
+@_compiled
+def advance_modes(
+    value: Floats,
+    slope: Floats,
+    roots: Floats,
+    factor: Floats,
+    reach: float,
+    modes: Floats,
+    steps: Floats,
+    best: Floats,
+) -> float:
+    """Move each group's mode by a Newton step, or back by half its last step if that went down.
+
+    ``value`` and ``slope`` are the data's log-density and its gradient in b = L u. No step moves
+    an effect by more than ``reach``. The last three arguments are updated in place. Returns the
+    largest squared Newton decrement.
+    """
+    size, groups = modes.shape
+    gradient, scaled = np.empty(size), np.empty(size)
+    worst = 0.0
+    for g in range(groups):
+        height = value[g]
+        for i in range(size):
+            height -= 0.5 * modes[i, g] ** 2
+            gradient[i] = -modes[i, g]
+            for m in range(i, size):
+                gradient[i] += factor[m, i] * slope[m, g]
+        decrement = 0.0
+        for j in range(size):
+            scaled[j] = 0.0
+            for i in range(j + 1):
+                scaled[j] += roots[i, j, g] * gradient[i]
+            decrement += scaled[j] ** 2
+        if not decrement <= worst:
+            worst = decrement if decrement > 0 else np.inf
+        if not height >= best[g] - 1e-11 * (1 + abs(best[g])) and not decrement < 1e-6:
+            for i in range(size):
+                steps[i, g] *= 0.5
+                modes[i, g] -= steps[i, g]
+            continue
+        best[g] = height
+        longest = 0.0
+        for i in range(size):
+            steps[i, g] = 0.0
+            for j in range(i, size):
+                steps[i, g] += roots[i, j, g] * scaled[j]
+            move = 0.0
+            for j in range(i + 1):
+                move += factor[i, j] * steps[j, g]
+            longest = max(longest, abs(move))
+        for i in range(size):
+            if longest > reach:
+                steps[i, g] *= reach / longest
+            modes[i, g] += steps[i, g]
+    return worst

@@ -1,0 +1,383 @@
+"""What the model classes share: construction, the likelihood, and fitting."""
+
+from __future__ import annotations
+
+import copy
+import sys
+import warnings
+from collections import ChainMap
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, Self
+
+import numpy as np
+import pandas as pd
+from statsmodels.base.model import GenericLikelihoodModel
+from statsmodels.tools.sm_exceptions import ConvergenceWarning
+
+from sm_combined.arrays import Floats
+from sm_combined.design.design import Design
+from sm_combined.design.formula_input import FormulaInput, gather, with_groups
+from sm_combined.design.from_arrays import array_design
+from sm_combined.design.from_formula import formula_design
+from sm_combined.errors import FormulaError, IntegrationWarning, listing
+from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.optimisers import OPTIMISERS, run_optimiser
+from sm_combined.estimation.points import Rule, choose_points, rule_for
+from sm_combined.estimation.problem import Problem
+from sm_combined.estimation.search import maximise
+from sm_combined.estimation.start import starting_point
+from sm_combined.families.base import Family
+from sm_combined.likelihood.marginal import Evaluation
+from sm_combined.models import storage
+from sm_combined.results.prediction import choose
+from sm_combined.results.results import CombinedResults, CombinedResultsWrapper
+from sm_combined.results.summary import integration_shortfall
+
+_MOST_STEPS = 200
+# Derivatives in a variance are limits at zero; a pivot this small stands in for it.
+_NEARLY_ZERO = 1e-5
+
+
+def _callers_names(eval_env: Any) -> Mapping[str, Any]:
+    """The names that a formula may use: those of the first frame outside the package."""
+    if not isinstance(eval_env, int):
+        return getattr(eval_env, "namespace", eval_env)
+    if eval_env < 0:
+        return {}
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("sm_combined."):
+        frame = frame.f_back
+    for _ in range(eval_env):
+        frame = frame.f_back or frame
+    return ChainMap(dict(frame.f_locals), frame.f_globals)
+
+
+class CombinedModel(GenericLikelihoodModel):
+    """A family with optional gamma and normal effects. Subclasses name the family."""
+
+    _family_type: ClassVar[type[Family]]
+    _classes: ClassVar[dict[type[Family], type[CombinedModel]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        if hasattr(cls, "_family_type"):
+            cls._classes.setdefault(cls._family_type, cls)
+
+    def _build(self, inputs: dict[str, Any]) -> None:
+        """Construct from the constructor's arguments, by name."""
+        inputs = {name: value for name, value in inputs.items() if value is not None}
+        overdispersion, missing = inputs.pop("overdispersion"), inputs.pop("missing")
+        choose("overdispersion", overdispersion, (True, False))
+        family = self._family_type(bool(overdispersion))
+        if isinstance(inputs.get("endog"), str):
+            inputs["formula"] = inputs.pop("endog")
+        if "formula" in inputs:
+            source = self._gather(inputs, missing)
+            design = formula_design(source, family)
+            inputs = {"formula": source.text, "data": source.data, "eval_env": source.context}
+            inputs |= {"engine": source.engine, **source.arguments}
+        else:
+            if stray := inputs.keys() & {"data", "subset", "re_formula", "eval_env"}:
+                raise TypeError(f"{stray.pop()}= goes with a formula, not with arrays.")
+            inputs = {name: copy.copy(value) for name, value in inputs.items()}
+            arguments = {
+                name: value for name, value in inputs.items() if name not in ("endog", "exog")
+            }
+            design = array_design(
+                family, inputs.get("endog"), inputs.get("exog"), arguments, missing
+            )
+        if len(design.terms) > 1:
+            names = listing(term.name for term in design.terms)
+            raise FormulaError(f"A model takes one grouping factor, and this one has {names}.")
+        self._set_up(family, design, inputs | {"missing": missing})
+
+    @staticmethod
+    def _gather(inputs: dict[str, Any], missing: str) -> FormulaInput:
+        if ("data" in inputs) == ("exog" in inputs):
+            raise TypeError("A formula needs one table of data: Model('y ~ x + (1|group)', data).")
+        if stray := inputs.keys() & {"exog_re", "status", "entry"}:
+            raise TypeError(f"{stray.pop()}= goes with arrays. Put it in the formula instead.")
+        text, data = with_groups(
+            inputs["formula"],
+            inputs.get("data", inputs.get("exog")),
+            inputs.get("groups"),
+            inputs.get("re_formula"),
+        )
+        arguments = {name: inputs[name] for name in ("offset", "exposure") if name in inputs}
+        names = _callers_names(inputs.get("eval_env", 0))
+        source = gather(text, data, names, arguments, inputs.get("subset"), missing)
+        return replace(source, engine=inputs.get("engine", source.engine))
+
+    def _set_up(self, family: Family, design: Design, inputs: dict[str, Any]) -> None:
+        self._inputs, self._problem = inputs, Problem(family, design)
+        self._bound_fit: Fit | None = None
+        self._labelled = any(isinstance(x, pd.Series | pd.DataFrame) for x in inputs.values())
+        self.overdispersion = family.overdispersion
+        self.formula = inputs.get("formula")
+        self.offset = design.offset
+        endog: Any = design.response.recorded
+        if self._labelled:
+            endog = pd.Series(endog, design.index, name=design.response_name, copy=False)
+        # The parent gets no matrix, which it would only scan again for its rank and its constant.
+        super().__init__(endog)
+        self.exog = self.data.exog = design.exog
+        self.data.xnames = list(design.exog_names)
+        self.data.param_names = list(self._problem.coordinates.names)
+        self.nparams = len(self.data.param_names)
+        level = self._problem.project(np.ones(len(endog)))
+        self.k_constant = self.data.k_constant = int(level @ level > 1 - 1e-6)
+        self.df_model = len(design.exog_names) - self.k_constant
+        self.df_resid = len(endog) - self.nparams
+
+    @classmethod
+    def _from_inputs(cls, inputs: dict[str, Any]) -> Self:
+        model, drop_terms = cls.__new__(cls), inputs.pop("without_terms", False)
+        model._build(inputs)
+        return model._variant(model._problem.family, False) if drop_terms else model
+
+    @classmethod
+    def from_formula(cls, formula: str, data: Any, subset: Any = None, **options: Any) -> Self:
+        """Build the model from a formula, as the constructor does.
+
+        Parameters
+        ----------
+        formula : str
+            In lme4's syntax, such as ``"y ~ x + (1|group)"``.
+        data : DataFrame
+            The columns that the formula names. It is not changed.
+        subset : array_like, optional
+            The rows to use: labels, or True or False for each.
+        **options
+            The constructor's keywords.
+
+        Returns
+        -------
+        model
+        """
+        if not isinstance(formula, str):
+            raise TypeError(f"The formula must be a string, not {type(formula).__name__}.")
+        return cls(formula, data, subset=subset, **options)
+
+    def _variant(self, family: Family, with_terms: bool) -> Any:
+        """The same data under a simpler family, or without the normal effects."""
+        design, inputs = self._problem.design, self._inputs
+        if not with_terms:
+            design, inputs = replace(design, terms=()), inputs | {"without_terms": True}
+        cls = self._classes[type(family)]
+        model = cls.__new__(cls)
+        model._set_up(family, design, inputs)
+        return model
+
+    def _submodels(self) -> list[CombinedModel]:
+        """Every special case, in the order of the thesis's tables, ending with this model."""
+        options = [False, True] if self._problem.design.terms else [False]
+        families = self._problem.family.simpler()
+        cases = [(family, with_terms) for with_terms in options for family in families]
+        cases.sort(key=lambda case: "r" in case[0].symbols)
+        return [self._variant(*case) for case in cases]
+
+    def _as_vector(self, params: Any, what: str = "params") -> Floats:
+        names = self._problem.coordinates.names
+        if isinstance(params, Mapping | pd.Series) and set(params.keys()) == set(names):
+            params = [params[name] for name in names]
+        if isinstance(params, Mapping) or np.shape(params) != (len(names),):
+            raise ValueError(f"{what} needs a value for each of {', '.join(names)}.")
+        return np.array(params, dtype=float)
+
+    def _evaluate(self, params: Floats, derivatives: bool) -> tuple[Floats, Evaluation] | None:
+        problem, fit = self._problem, self._bound_fit
+        point = problem.coordinates.locate(params, _NEARLY_ZERO * derivatives)
+        if fit is not None and np.array_equal(params, fit.params):
+            if not derivatives or not fit.on_boundary.any():
+                return fit.point, fit.optimum.state.evaluation
+        if point is None:
+            return None
+        points = fit.optimum.state.points if fit else choose_points(problem, Rule(), point).points
+        near = fit.optimum.state.evaluation if fit else None
+        natural = problem.coordinates.squared(point)
+        return point, problem.likelihood.evaluate(natural, points, derivatives, near)
+
+    def loglikeobs(self, params: Any) -> Floats:
+        """The log-likelihood of each independent unit: a group, or a row if there are no groups.
+
+        Parameters
+        ----------
+        params : array_like
+            In the order and on the scale of a fit's ``params``.
+
+        Returns
+        -------
+        ndarray
+            Minus infinity for parameters outside their range.
+        """
+        found = self._evaluate(self._as_vector(params), False)
+        return (
+            np.full(self._problem.likelihood.n_units, -np.inf)
+            if found is None
+            else found[1].values.copy()
+        )
+
+    def loglike(self, params: Any) -> float:
+        """The log-likelihood, with every constant.
+
+        The ``model`` of a fit uses that fit's number of points. Others choose their own.
+
+        Parameters
+        ----------
+        params : array_like
+            In the order and on the scale of a fit's ``params``.
+
+        Returns
+        -------
+        float
+        """
+        fit = self._bound_fit
+        if fit is not None and np.array_equal(self._as_vector(params), fit.params):
+            return fit.llf
+        return float(self.loglikeobs(params).sum())
+
+    def _derivatives(self, params: Any) -> tuple[Floats, Floats]:
+        found = self._evaluate(self._as_vector(params), True)
+        if found is None or found[1].value == -np.inf:
+            units, size = self._problem.likelihood.n_units, self.nparams
+            return np.full((size, units), np.nan), np.full((size, size), np.nan)
+        point, evaluation = found
+        return self._problem.coordinates.report_derivatives(
+            point, evaluation.scores, evaluation.hessian
+        )
+
+    def score_obs(self, params: Any) -> Floats:
+        """The analytic gradient of `loglikeobs`, with a row for each independent unit."""
+        return self._derivatives(params)[0].T
+
+    def score(self, params: Any) -> Floats:
+        """The analytic gradient of `loglike`."""
+        return self._derivatives(params)[0].sum(axis=1)
+
+    def hessian(self, params: Any) -> Floats:
+        """The analytic Hessian of `loglike`."""
+        return self._derivatives(params)[1]
+
+    def information(self, params: Any) -> Floats:
+        """The observed information, which is minus the Hessian."""
+        return -self.hessian(params)
+
+    def predict(self, params: Any, exog: Any = None) -> Floats:
+        """The mean in a typical group. A fit's own ``predict`` offers much more.
+
+        Parameters
+        ----------
+        params : array_like
+            In the order and on the scale of a fit's ``params``.
+        exog : array_like, optional
+            A fixed-effect matrix, taken to have no offset. The default is the model's rows.
+
+        Returns
+        -------
+        ndarray
+        """
+        params, problem = self._as_vector(params), self._problem
+        beta = params[problem.coordinates.fixed]
+        eta = self.exog @ beta + self.offset if exog is None else np.atleast_2d(exog) @ beta
+        shapes = problem.coordinates.shapes(self._located(params, "params"))
+        return np.exp(problem.family.log_mean(eta, np.zeros(eta.shape), shapes))
+
+    def _located(self, params: Any, what: str) -> Floats:
+        point = self._problem.coordinates.locate(self._as_vector(params, what))
+        if point is None:
+            raise ValueError(
+                f"{what} is out of range: values must be finite, variances not negative, the Weibull "
+                "shape positive, and covariances those of a valid matrix."
+            )
+        return point
+
+    def fit(
+        self,
+        method: str = "auto",
+        n_points: int | None = None,
+        nobound: bool = False,
+        start_params: Any = None,
+        maxiter: int = _MOST_STEPS,
+        cov_type: str = "nonrobust",
+        use_t: bool = True,
+        disp: bool = False,
+    ) -> CombinedResultsWrapper:
+        """Maximise the likelihood.
+
+        Parameters
+        ----------
+        method : str
+            "quad" is adaptive Gauss-Hermite quadrature and "laplace" its one-point case. "auto" is
+            "quad", but with several effects to a group it stops adding points when they cost too
+            much, and warns. "newton", "bfgs", "lbfgs", "nm" and "powell" run that statsmodels
+            optimiser on the "auto" likelihood before the usual Newton steps.
+        n_points : int, optional
+            Points for each normal effect. By default they are added until the log-likelihood is
+            within 1e-4 of the integral, or 1e-8 of its size if that is more.
+        nobound : bool
+            Must be False: a likelihood needs variances that are not negative.
+        start_params : array_like, optional
+            Where to start, on the scale of ``params``. None are needed.
+        maxiter : int
+            The most steps that a climb may take.
+        cov_type : {"nonrobust"}
+            Standard errors come from the joint observed information.
+        use_t : bool
+            Use t with NLMIXED's degrees of freedom in tests and limits, or else z.
+        disp : bool
+            Print a line on how the fit ended.
+
+        Returns
+        -------
+        CombinedResults
+
+        Warns
+        -----
+        statsmodels.tools.sm_exceptions.ConvergenceWarning
+            If there is no maximum, or none was found. The text says why.
+        """
+        if not isinstance(method, str):
+            raise TypeError(
+                "The first argument of fit() is the method. Pass start_params= by name."
+            )
+        choose("method", method, ("auto", "quad", "laplace", *OPTIMISERS))
+        choose("cov_type", cov_type, ("nonrobust",))
+        if nobound:
+            raise ValueError(
+                "nobound=True is not possible: a likelihood needs variances from 0 up."
+            )
+        problem = self._problem
+        rule = rule_for(problem, method, n_points)
+        start = None if start_params is None else self._located(start_params, "start_params")
+        if method in OPTIMISERS and maxiter > 0:
+            origin = starting_point(problem) if start is None else start
+            start = run_optimiser(problem, rule, origin, method, maxiter)
+        fit = Fit.of(problem, maximise(problem, rule, start, maxiter))
+        if fit.optimum.failure is not None:
+            warnings.warn(fit.optimum.failure, ConvergenceWarning, stacklevel=2)
+        if (shortfall := integration_shortfall(fit)) is not None:
+            warnings.warn(shortfall, IntegrationWarning, stacklevel=2)
+        if disp:
+            verdict = "Converged" if fit.optimum.failure is None else "Not converged"
+            print(f"{verdict} after {fit.optimum.iterations} steps, log-likelihood {fit.llf:.6f}")
+        return self._results(fit, use_t)
+
+    def _fit_quietly(self, points: int | None, use_t: bool) -> CombinedResultsWrapper:
+        """A fit for a comparison, which reports failures itself."""
+        optimum = maximise(self._problem, Rule(points), None, _MOST_STEPS)
+        return self._results(Fit.of(self._problem, optimum), use_t)
+
+    def _results(self, fit: Fit, use_t: bool) -> CombinedResultsWrapper:
+        bound = self.__class__.__new__(self.__class__)
+        bound.__dict__.update(self.__dict__, _bound_fit=fit)
+        return CombinedResultsWrapper(CombinedResults(bound, fit, use_t))
+
+    def _reduce_fit(self, fit: Fit | None, use_t: bool, **extra: Any) -> tuple[Any, ...]:
+        inputs = storage.pack(self._inputs | {"overdispersion": self.overdispersion})
+        saved = {"format": storage.FORMAT, "inputs": inputs, **extra}
+        if fit is not None:
+            saved["fit"] = storage.describe_fit(fit, use_t)
+        return storage.restore, (saved, type(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduce_fit(self._bound_fit, True, model_only=True)

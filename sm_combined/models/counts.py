@@ -1,0 +1,79 @@
+"""The combined model for counts."""
+
+from typing import Any
+
+from sm_combined.families.counts import Poisson
+from sm_combined.models.base import CombinedModel
+
+
+class PoissonGammaNormal(CombinedModel):
+    """Poisson counts with a gamma effect for overdispersion and normal effects for groups.
+
+    Given its normal effects b, a count is negative binomial with mean
+    ``mu = exp(x'beta + z'b + offset)`` and variance ``mu + gamma_variance * mu**2``.
+
+    Parameters
+    ----------
+    endog : str or array_like
+        A formula in lme4's syntax, such as ``"ntb ~ 1 + (1|genotype)"``, or the counts.
+    exog : DataFrame or array_like, optional
+        The data of the formula, or the fixed-effect matrix, to which no intercept is added. With
+        arrays, the default is an intercept alone.
+    formula, data : optional
+        Other names for the first two arguments.
+    overdispersion : bool
+        False leaves out the gamma effect. A model without groups has no normal effect.
+    groups : array_like or str, optional
+        Each row's group. With a formula, a bar says the same.
+    exog_re : array_like, optional
+        With arrays, the design of each group's correlated effects; by default an intercept.
+    re_formula : str, optional
+        With a formula and ``groups``, each group's effects, as in ``MixedLM``.
+    offset, exposure : array_like or str, optional
+        The offset and the log of the exposure are added to the predictor. With a formula they can
+        be column names.
+    subset : array_like, optional
+        With a formula, the rows to use.
+    missing : {"drop", "raise"}
+        What to do with incomplete rows.
+    eval_env : int or mapping, optional
+        Where the formula finds names that are not columns; by default, where it is called.
+
+    Raises
+    ------
+    FormulaError, DataError
+        Both are ValueErrors, and name what is at fault.
+
+    References
+    ----------
+    Oliveira, I. R. C. de (2014). Modeling strategies for complex hierarchical and overdispersed
+    data in the life sciences. Thesis, ESALQ/USP and Hasselt University.
+
+    Examples
+    --------
+    >>> from sm_combined import PoissonGammaNormal, datasets
+    >>> fit = PoissonGammaNormal("seizures ~ treatment + (1|patient)", datasets.load_epilepsy()).fit()
+    >>> fit.compare().best
+    'PGN'
+    """
+
+    _family_type = Poisson
+
+    def __init__(
+        self,
+        endog: Any = None,
+        exog: Any = None,
+        *,
+        formula: str | None = None,
+        data: Any = None,
+        overdispersion: bool = True,
+        groups: Any = None,
+        exog_re: Any = None,
+        re_formula: str | None = None,
+        offset: Any = None,
+        exposure: Any = None,
+        subset: Any = None,
+        missing: str = "drop",
+        eval_env: Any = None,
+    ) -> None:
+        self._build({name: value for name, value in locals().items() if name != "self"})

@@ -1,0 +1,73 @@
+"""The combined models for times."""
+
+from typing import Any
+
+from sm_combined.families.times import Exponential, Weibull
+from sm_combined.models.base import CombinedModel
+
+
+class _TimeModel(CombinedModel):
+    def __init__(
+        self,
+        endog: Any = None,
+        exog: Any = None,
+        *,
+        formula: str | None = None,
+        data: Any = None,
+        overdispersion: bool = True,
+        status: Any = None,
+        entry: Any = None,
+        groups: Any = None,
+        exog_re: Any = None,
+        re_formula: str | None = None,
+        offset: Any = None,
+        exposure: Any = None,
+        subset: Any = None,
+        missing: str = "drop",
+        eval_env: Any = None,
+    ) -> None:
+        self._build({name: value for name, value in locals().items() if name != "self"})
+
+
+class WeibullGammaNormal(_TimeModel):
+    """Weibull times with a gamma effect for overdispersion and normal effects for groups.
+
+    Given both, ``P(T > t) = exp(-theta * t**weibull_shape * exp(x'beta + z'b + offset))``. These
+    are proportional hazards, so a positive coefficient shortens times.
+
+    Parameters
+    ----------
+    endog : str or array_like
+        A formula whose response is a time, ``Surv(time, status)``, ``Surv(start, stop, status)``,
+        ``Surv(time, status, type='left')`` or ``Surv(lower, upper, type='interval2')``. Or the
+        times; two columns are the ends of intervals.
+    exog : DataFrame or array_like, optional
+        The data of the formula, or the fixed-effect matrix.
+    status : array_like, optional
+        With arrays, 1 for an event and 0 for a right-censored time, as in ``PHReg``.
+    entry : array_like, optional
+        With arrays, the time from which each row was at risk.
+    formula, data, overdispersion, groups, exog_re, re_formula, offset, exposure : optional
+        As in `PoissonGammaNormal`.
+    subset, missing, eval_env : optional
+        As in `PoissonGammaNormal`.
+
+    Examples
+    --------
+    >>> from sm_combined import WeibullGammaNormal, datasets
+    >>> kidney = datasets.load_kidney()
+    >>> fit = WeibullGammaNormal("Surv(time, status) ~ age + sex + (1|patient)", kidney).fit()
+    >>> round(fit.weibull_shape, 2)
+    1.42
+    """
+
+    _family_type = Weibull
+
+
+class ExponentialGammaNormal(_TimeModel):
+    """Exponential times with a gamma effect for overdispersion and normal effects for groups.
+
+    This is `WeibullGammaNormal` with the Weibull shape fixed at 1, and it takes the same arguments.
+    """
+
+    _family_type = Exponential

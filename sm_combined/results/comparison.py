@@ -1,0 +1,238 @@
+"""Fits side by side, with likelihood-ratio tests between the nested ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Ints
+from sm_combined.design.design import Design
+from sm_combined.errors import ComparisonError, listing
+from sm_combined.estimation.fit import Fit
+from sm_combined.inference.likelihood_ratio import restriction
+from sm_combined.results.summary import fit_statistics, integration_shortfall
+from sm_combined.results.text import Panel, Report, number, probability
+
+_TEST_COLUMNS = ["null", "alternative", "statistic", "df", "p", "distribution"]
+
+
+def _alignment(design: Design, other: Design, names: tuple[str, str]) -> Ints:
+    """The order in which the rows of ``design`` are those of ``other``."""
+    pair, (index, wanted) = " and ".join(map(repr, names)), (design.index, other.index)
+    advice = "Fit both to the same complete rows."
+    if type(design.response) is not type(other.response):
+        raise ComparisonError(f"{pair} model different kinds of response.")
+    if len(index) != len(wanted):
+        raise ComparisonError(
+            f"{pair} were fitted to different rows ({len(index)} and {len(wanted)}). {advice}"
+        )
+    order = np.arange(len(index))
+    values, target = design.response.as_matrix(), other.response.as_matrix()
+    relabelled = any(labels.equals(pd.RangeIndex(len(index))) for labels in (index, wanted))
+    if not index.equals(wanted) and not (relabelled and np.array_equal(values, target)):
+        order = (
+            index.get_indexer(wanted)
+            if index.is_unique and wanted.is_unique
+            else order - len(order)
+        )
+        if (order < 0).any():
+            only = listing(wanted.difference(index)) or "another order"
+            raise ComparisonError(
+                f"{pair} were fitted to different rows: only the second has {only}. {advice}"
+            )
+    if not np.array_equal(values[order], target):
+        raise ComparisonError(
+            f"{pair} have different responses ({design.response_name} and {other.response_name}), "
+            "or the same one in another order or unit, so their likelihoods are not comparable."
+        )
+    return order
+
+
+def _share_a_rule(fits: Iterable[Fit]) -> bool:
+    """Whether every integral was taken the same way, or else each to full accuracy."""
+    rules = {
+        None
+        if f.optimum.rule.points is None and not integration_shortfall(f)
+        else f.optimum.state.points
+        for f in fits
+        if f.design.terms
+    }
+    return len(rules) <= 1
+
+
+class Comparison:
+    """Several fits to the same rows. Print it, or use the tables.
+
+    Attributes
+    ----------
+    results : dict
+        The fits by name, after any refitting.
+    refitted : list of str
+        The fits that were redone so that all share an integration rule.
+    """
+
+    def __init__(self, results: Mapping[str, Any]) -> None:
+        self.results = dict(results)
+        self._orders = {
+            (a, b): _alignment(self._fits[a].design, self._fits[b].design, (a, b))
+            for a, b in permutations(self.results, 2)
+        }
+        self.refitted: list[str] = []
+        if not _share_a_rule(self._fits.values()):
+            self._refit()
+
+    @property
+    def _fits(self) -> dict[str, Fit]:
+        return {name: result._fit for name, result in self.results.items()}
+
+    def _refit(self) -> None:
+        """Integrate fully if every model allows it, and else use the longest rule that all do."""
+        mixed = [name for name, fit in self._fits.items() if fit.design.terms]
+        for name in mixed:
+            if self._fits[name].optimum.rule.points is not None:
+                self._redo(name, None)
+        short = [f.optimum.state.points for f in self._fits.values() if integration_shortfall(f)]
+        for name in mixed if short else []:
+            if self._fits[name].optimum.state.points != min(short):
+                self._redo(name, min(short))
+
+    def _redo(self, name: str, points: int | None) -> None:
+        result = self.results[name]
+        self.results[name] = result.model._fit_quietly(points, result.use_t)
+        self.refitted = list(dict.fromkeys([*self.refitted, name]))
+
+    @property
+    def best(self) -> str:
+        """The name of the converged fit with the lowest AIC."""
+        criteria = {name: res.aic for name, res in self.results.items() if res.converged}
+        if not criteria:
+            raise ComparisonError("None of the fits converged, so none is best.")
+        return min(criteria, key=criteria.__getitem__)
+
+    @cached_property
+    def tests(self) -> pd.DataFrame:
+        """A likelihood-ratio test for each nested pair of converged fits.
+
+        The columns are ``null, alternative, statistic, df, p`` and the ``distribution`` behind p.
+        """
+        rows, fits = {}, self._fits
+        for (null, alternative), order in self._orders.items():
+            small, large = fits[null], fits[alternative]
+            if small.optimum.failure or large.optimum.failure:
+                continue
+            if (law := restriction(small, large, order)) is None:
+                continue
+            statistic = 2 * (large.llf - small.llf)
+            # When the larger fit sits on the smaller one, what is left is integration error.
+            collapsed = (large.on_boundary.sum() - small.on_boundary.sum()) >= law.df
+            if statistic < 1e-8 or (collapsed and statistic < 1e-3):
+                statistic = 0.0
+            row = [null, alternative, statistic, law.df, law.p_value(statistic), str(law)]
+            rows[f"{null} vs {alternative}"] = row
+        return pd.DataFrame(list(rows.values()), index=list(rows), columns=_TEST_COLUMNS)
+
+    def _parameter_names(self) -> list[str]:
+        fits = sorted(self._fits.values(), key=lambda fit: -fit.params.size)
+        fixed = [name for fit in fits for name in fit.design.exog_names]
+        return list(dict.fromkeys([*fixed, *(n for fit in fits for n in fit.coordinates.names)]))
+
+    def to_frame(self) -> pd.DataFrame:
+        """A column for each fit: estimates, each followed by its ``se(...)``, then the criteria.
+
+        Returns
+        -------
+        DataFrame
+            A fit that did not converge has NaN in all but ``parameters`` and ``converged``.
+        """
+        columns = {}
+        for label, fit in self._fits.items():
+            column = fit_statistics(fit).to_dict()
+            for name, *pair in zip(
+                fit.coordinates.names, fit.params, fit.standard_errors, strict=True
+            ):
+                column[name], column[f"se({name})"] = pair
+            converged = fit.optimum.failure is None
+            counts = {"parameters": fit.params.size, "converged": float(converged)}
+            columns[label] = (column if converged else {}) | counts
+        rows = [row for name in self._parameter_names() for row in (name, f"se({name})")]
+        rows += ["-2 log L", "AIC", "AICC", "BIC", "parameters", "converged"]
+        return pd.DataFrame(columns, index=rows, dtype=float)
+
+    def summary(self) -> Report:
+        """The printed form, also as HTML and LaTeX.
+
+        Returns
+        -------
+        statsmodels.iolib.summary.Summary
+        """
+        frame, rows = self.to_frame(), []
+        for name in self._parameter_names():
+            estimates, errors = frame.loc[name], frame.loc[f"se({name})"]
+            rows.append([name, *("" if np.isnan(x) else number(x) for x in estimates)])
+            pairs = zip(estimates, errors, strict=True)
+            rows.append(["", *("" if np.isnan(x) else f"({number(se)})" for x, se in pairs)])
+        for name in ("-2 log L", "AIC", "BIC"):
+            cells = ("." if np.isnan(x) else f"{x:.1f}" for x in frame.loc[name])
+            rows.append(["BIC (subjects)" if name == "BIC" else name, *cells])
+        estimates = Panel(rows, "l" + "r" * frame.shape[1], ["", *frame.columns])
+        tests = [
+            [label, f"{statistic:.2f}", str(df), probability(p), law]
+            for label, _, _, statistic, df, p, law in self.tests.itertuples()
+        ]
+        header = ["Likelihood ratio", "statistic", "df", "p", "distribution"]
+        notes = [f"Lowest AIC: {self.best}."] if frame.loc["converged"].any() else []
+        if not tests:
+            notes.append("No converged model is nested in another, so there is no test.")
+        if self.refitted:
+            notes.append(f"Refitted with a common integration rule: {', '.join(self.refitted)}.")
+        for name, fit in self._fits.items():
+            if fit.optimum.failure is not None:
+                notes.append(f"{name} did not converge. {fit.optimum.failure}")
+        title = f"Models of {next(iter(self._fits.values())).design.response_name}"
+        return Report(title, [estimates, Panel(tests, "lrrrr", header)], notes)
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
+
+
+def compare(*results: Any) -> Comparison:
+    """Lay fits side by side, and test each against those that it is nested in.
+
+    Parameters
+    ----------
+    *results : list, dict or fitted models
+        Fits to the same rows and response. The keys of a dict name them; otherwise they get
+        the three-letter names of their sub-models, numbered if need be.
+
+    Returns
+    -------
+    Comparison
+
+    Raises
+    ------
+    ComparisonError
+        If the fits have different rows or responses.
+
+    Notes
+    -----
+    Fits that used different integration rules are first refitted with a common one. The fits that
+    were passed in do not change.
+    """
+    given = results[0] if len(results) == 1 and not hasattr(results[0], "_fit") else results
+    fits = list(given.values() if isinstance(given, Mapping) else given)
+    if not fits or not all(isinstance(getattr(fit, "_fit", None), Fit) for fit in fits):
+        raise TypeError("compare() takes the results of fit() on models of this package.")
+    names = (
+        [str(name) for name in given] if isinstance(given, Mapping) else [f._fit.code for f in fits]
+    )
+    if len(set(names)) < len(names):
+        names = [f"{name} ({position})" for position, name in enumerate(names, 1)]
+    return Comparison(dict(zip(names, fits, strict=True)))

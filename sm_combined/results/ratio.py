@@ -1,0 +1,155 @@
+"""The object that ``heritability()`` and ``icc()`` return."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Floats
+from sm_combined.inference.heritability import DEFINITIONS, RatioEstimate
+from sm_combined.results.text import Panel, Report, number
+
+_MEANINGS = {
+    "combined": "Oliveira's H2, not a share of variance",
+    "observed": "share of the observed variance",
+    "narrow": "additive share of the observed variance",
+    "latent": "share on the link scale",
+}
+
+
+class Ratio:
+    """A heritability or an intraclass correlation, with its uncertainty.
+
+    Values are floats. With several rows in ``at=`` they are Series, one value to a row.
+
+    Attributes
+    ----------
+    name : str
+        "heritability" or "icc".
+    definition : str
+        "combined", "observed", "narrow" or "latent".
+    term : str
+        The random term in the numerator.
+    """
+
+    def __init__(self, name: str, source: RatioEstimate, df: float) -> None:
+        self.name, self.definition = name, source.definition
+        self.term = source.fit.design.terms[source.term].name
+        self._source, self._df = source, df
+        self._estimate = source.estimate  # now, so that a ratio that does not exist raises
+
+    def _labelled(self, values: Floats) -> Any:
+        if values.size == 1:
+            return float(values[0])
+        return pd.Series(values, index=self._source.rows.index, name=self.name)
+
+    @property
+    def estimate(self) -> Any:
+        """The mean over the fitted rows, or the value at the rows given."""
+        return self._labelled(self._estimate)
+
+    @property
+    def se(self) -> Any:
+        """The delta-method standard error; NaN if the estimate is on the boundary of zero."""
+        return self._labelled(self._source.se)
+
+    @property
+    def range(self) -> tuple[float, float]:
+        """The lowest and highest value over the rows."""
+        return float(self._source.by_row.min()), float(self._source.by_row.max())
+
+    def conf_int(self, alpha: float = 0.05) -> tuple[Any, Any]:
+        """Confidence limits, which lie in [0, 1].
+
+        Parameters
+        ----------
+        alpha : float
+            The test level: 0.05 gives 95% limits.
+
+        Returns
+        -------
+        lower, upper : float or Series
+        """
+        lower, upper = self._source.limits(alpha, self._df)
+        return self._labelled(lower), self._labelled(upper)
+
+    def to_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """A table of ``estimate, se, lower, upper``; for a mean, also ``min`` and ``max``.
+
+        Parameters
+        ----------
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        DataFrame
+            One row, named for the definition, or one for each row of ``at=``.
+        """
+        source = self._source
+        lower, upper = source.limits(alpha, self._df)
+        columns = {"estimate": self._estimate, "se": source.se, "lower": lower, "upper": upper}
+        if not source.averaged:
+            return pd.DataFrame(columns, index=source.rows.index)
+        extremes = dict(zip(("min", "max"), self.range, strict=True))
+        return pd.DataFrame(columns | extremes, index=[self.definition])
+
+    def __float__(self) -> float:
+        if self._estimate.size > 1:
+            raise TypeError(f"There is a {self.name} for each row of at=. Use .estimate.")
+        return float(self._estimate[0])
+
+    def __format__(self, spec: str) -> str:
+        return format(float(self), spec) if spec else str(self)
+
+    def summary(self, alpha: float = 0.05) -> Report:
+        """The printed form. A heritability is shown beside its other definitions.
+
+        Parameters
+        ----------
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        statsmodels.iolib.summary.Summary
+        """
+        source, fit = self._source, self._source.fit
+        others = [d for d in DEFINITIONS if d != self.definition and self.name == "heritability"]
+        exists = fit.family.has_variance(fit.shapes)
+        shown = [self.definition, *(others if exists else [])]
+        rows = []
+        for definition in shown:
+            same = definition == self.definition
+            ratio = (
+                self if same else Ratio(self.name, replace(source, definition=definition), self._df)
+            )
+            for label, *values in ratio.to_frame(alpha).iloc[:, :4].itertuples():
+                stub = definition if source.averaged else f"{definition} at {label}"
+                rows.append([stub, *map(number, values)])
+        notes = ["; ".join(f"{d}: {_MEANINGS[d]}" for d in shown) + "."]
+        low, high = self.range
+        if source.averaged and high - low > 1e-12:
+            notes.append(
+                f"Each value is a mean over the {source.by_row.size} fitted rows, each at its own "
+                f"covariates. Over them, {self.definition} runs from {number(low)} to {number(high)}."
+            )
+        else:
+            notes.append("Fixed effects are held constant: their variance is in no denominator.")
+        if not exists:
+            notes.append("The time has no finite variance, so no observed-scale ratio exists.")
+        if np.isnan(source.se).any():
+            notes.append("The variance is at zero; the upper limit is from the profile likelihood.")
+        header = ["", "estimate", "std err", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
+        quantity = "Heritability" if self.name == "heritability" else "Intraclass correlation"
+        title = f"{quantity} of {fit.design.response_name} by {self.term} ({self.definition})"
+        return Report(title, [Panel(rows, "lrrrr", header)], notes)
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()

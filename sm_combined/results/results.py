@@ -1,0 +1,517 @@
+"""The results of a fit. Each method hands the work to the module that owns it."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any, NoReturn
+
+import numpy as np
+import pandas as pd
+from statsmodels.base.model import LikelihoodModelResults, LikelihoodResultsWrapper
+from statsmodels.base.wrapper import populate_wrapper
+
+from sm_combined.arrays import Floats
+from sm_combined.design.columns import name_rows
+from sm_combined.design.design import NewData
+from sm_combined.design.from_arrays import matrix_rows
+from sm_combined.errors import DataError, NotEstimableError, listing
+from sm_combined.estimation.fit import Fit
+from sm_combined.inference.effects import predicted_effects
+from sm_combined.inference.heritability import DEFINITIONS, RatioEstimate
+from sm_combined.inference.limits import critical_value, parameter_limits, two_sided_p
+from sm_combined.results import prediction
+from sm_combined.results.comparison import Comparison, compare
+from sm_combined.results.prediction import EFFECTS, choose
+from sm_combined.results.ratio import Ratio
+from sm_combined.results.summary import fit_statistics, method_name, summarise
+from sm_combined.results.text import Report
+
+
+class CombinedResults(LikelihoodModelResults):
+    """What ``fit()`` returns. It has statsmodels' usual attributes and tests, and those below.
+
+    Attributes
+    ----------
+    params : Series
+        Fixed effects, then ``weibull_shape``, ``gamma_variance`` and the variances and covariances
+        of the normal effects, as far as the model has them.
+    converged : bool
+        Whether the gradient vanishes and the curvature is that of a maximum.
+    failure : str or None
+        Why not, if not.
+    at_boundary : list of str
+        The parameters that are on the edge of their range.
+    gamma_variance, gamma_shape : float
+        Of the gamma effect; 0 and infinity if it vanishes or is not in the model.
+    n_points : int
+        Quadrature points for each normal effect.
+    integration_error : float
+        The estimated distance of ``llf`` from the integral; NaN if the points were fixed.
+    n_dropped : int
+        Rows left out for their missing values.
+    df_resid : int
+        The degrees of freedom of tests and limits, by NLMIXED's rule.
+    """
+
+    def __init__(self, model: Any, fit: Fit, use_t: bool) -> None:
+        super().__init__(
+            model, fit.params.copy(), fit.cov_params, cov_type="nonrobust", use_t=use_t
+        )
+        self._fit = fit
+        optimum, design = fit.optimum, fit.design
+        self.failure, self.converged = optimum.failure, optimum.failure is None
+        self.at_boundary = [fit.coordinates.names[i] for i in np.flatnonzero(fit.on_boundary)]
+        self.method = method_name(fit)
+        self.n_points, self.integration_error = optimum.state.points, optimum.integration_error
+        self.nobs, self.n_dropped = len(design.index), design.n_dropped
+        self.k_fe = len(design.exog_names)
+        self.df_resid, self.df_model = fit.df, self.k_fe - model.k_constant
+        self.df_modelwc = fit.params.size
+        self.gamma_variance = fit.shapes.k
+        self.gamma_shape = 1 / fit.shapes.k if fit.shapes.k else np.inf
+        self.mle_retvals = {"converged": self.converged, "iterations": optimum.iterations}
+
+    @property
+    def _df(self) -> float:
+        return self.df_resid if self.use_t else np.inf
+
+    @property
+    def llf(self) -> float:
+        """The log-likelihood, with every constant."""
+        return self._fit.llf
+
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion. Parameters on a boundary count, as in SAS."""
+        return -2 * self.llf + 2 * self.df_modelwc
+
+    @property
+    def bic(self) -> float:
+        """Schwarz's criterion with n the number of rows; `fit_statistics` has SAS's."""
+        return float(-2 * self.llf + self.df_modelwc * np.log(self.nobs))
+
+    @property
+    def bse(self) -> Floats:
+        """Standard errors from the joint observed information; NaN for a variance at zero."""
+        return self._fit.standard_errors.copy()
+
+    @property
+    def tvalues(self) -> Floats:
+        """Estimates over their standard errors."""
+        return self._fit.params / self.bse
+
+    @property
+    def pvalues(self) -> Floats:
+        """Wald p-values against zero, one-sided for variances. `compare` tests those better."""
+        return two_sided_p(self.tvalues, self._df) / np.where(self._fit.coordinates.is_root, 2, 1)
+
+    def conf_int(self, alpha: float = 0.05) -> Floats:
+        """Confidence limits that stay within each parameter's range.
+
+        Parameters
+        ----------
+        alpha : float
+            The test level: 0.05 gives 95% limits.
+
+        Returns
+        -------
+        DataFrame or ndarray
+            The lower and upper limit of each parameter.
+        """
+        return parameter_limits(self._fit, alpha, self._df)
+
+    def _fixed(self, values: Floats) -> Any:
+        names, values = self._fit.design.exog_names, values[: self.k_fe].copy()
+        return pd.Series(values, index=names) if self.model._labelled else values
+
+    @property
+    def fe_params(self) -> Any:
+        """The fixed effects: on the log mean for counts, on the log hazard for times."""
+        return self._fixed(self._fit.params)
+
+    @property
+    def bse_fe(self) -> Any:
+        """The standard errors of the fixed effects."""
+        return self._fixed(self.bse)
+
+    @property
+    def weibull_shape(self) -> float:
+        """The power of time in the cumulative hazard; 1 for the exponential."""
+        if not hasattr(self._fit.family, "survival"):
+            raise AttributeError("Only models of times have a Weibull shape.")
+        return self._fit.shapes.r
+
+    @property
+    def variance_components(self) -> dict[str, pd.DataFrame]:
+        """The covariance matrix of each random term, by its name."""
+        components = {}
+        for span in self._fit.coordinates.spans:
+            lower, effects = (
+                span.term.covariance.factor(self._fit.params[span.at]),
+                span.term.effects,
+            )
+            components[span.term.name] = pd.DataFrame(
+                lower + np.tril(lower, -1).T, effects, effects
+            )
+        return components
+
+    @property
+    def cov_re(self) -> pd.DataFrame:
+        """The covariance matrix of the only random term."""
+        return list(self.variance_components.values())[self._term(None, "cov_re")]
+
+    @cached_property
+    def random_effects(self) -> dict[Any, pd.Series]:
+        """The conditional modes of each group's effects, as in ``MixedLM``."""
+        position = self._term(None, "random effects")
+        term, modes = self._fit.design.terms[position], predicted_effects(self._fit, position).modes
+        effects = pd.Index(term.effects)
+        return {key: pd.Series(row, effects) for key, row in zip(term.levels, modes, strict=True)}
+
+    @property
+    def fittedvalues(self) -> Floats:
+        """The mean of each row given its group's predicted effects."""
+        return np.array(self.predict())
+
+    @property
+    def resid(self) -> Floats:
+        """The response less `fittedvalues`; NaN for a censored time."""
+        return self._fit.design.response.exact - self.fittedvalues
+
+    def _term(self, name: str | None, wanted: str) -> int:
+        names = [term.name for term in self._fit.design.terms]
+        if not names:
+            raise NotEstimableError(
+                f"A model without a random term has no {wanted}. Add (1|group)."
+            )
+        if name is not None and name not in names:
+            raise ValueError(f"There is no random term {name!r}. The model has {listing(names)}.")
+        return 0 if name is None else names.index(name)
+
+    def fixed_effects(self, df: float | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """The table of fixed effects.
+
+        Parameters
+        ----------
+        df : float, optional
+            Degrees of freedom to use in place of the fit's own.
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        DataFrame
+            ``estimate, se, df, t, p, lower, upper`` by coefficient.
+        """
+        if df is not None and (isinstance(df, str) or not df > 0):
+            raise ValueError(f"df must be a positive number, not {df!r}.")
+        df = self._df if df is None else df
+        estimate, se = self._fit.params[: self.k_fe], self.bse[: self.k_fe]
+        reach = critical_value(alpha, df) * se
+        columns = {"estimate": estimate, "se": se, "df": df, "t": estimate / se}
+        columns |= {"p": two_sided_p(estimate / se, df), "lower": estimate - reach}
+        return pd.DataFrame(columns | {"upper": estimate + reach}, self._fit.design.exog_names)
+
+    def fit_statistics(self) -> pd.Series:
+        """SAS's table of fit statistics.
+
+        Returns
+        -------
+        Series
+            ``-2 log L``, ``AIC``, ``AICC`` and ``BIC``, the last with n the number of subjects.
+        """
+        return fit_statistics(self._fit)
+
+    def summary(
+        self,
+        yname: str | None = None,
+        xname: list[str] | None = None,
+        title: str | None = None,
+        alpha: float = 0.05,
+    ) -> Report:
+        """Dimensions, fit statistics, fixed effects, variance parts and notes.
+
+        Parameters
+        ----------
+        yname, title : str, optional
+            To replace the name of the response and the title.
+        xname : list of str, optional
+            To replace the names of the fixed effects.
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        statsmodels.iolib.summary.Summary
+            Print it, or call ``as_text``, ``as_html`` or ``as_latex``.
+        """
+        fixed = self.fixed_effects(alpha=alpha)
+        if xname is not None:
+            fixed = fixed.set_axis(xname)
+        response = yname or self._fit.design.response_name
+        return summarise(self._fit, fixed, self.conf_int(alpha), alpha, response, title)
+
+    def blups(self, term: str | None = None) -> pd.DataFrame:
+        """The predicted effects of each group, on the scale of the linear predictor.
+
+        Parameters
+        ----------
+        term : str, optional
+            The grouping, as named in the formula.
+
+        Returns
+        -------
+        DataFrame
+            By level, or by level and effect: ``estimate`` (the conditional mode), ``se`` (of
+            prediction, with the uncertainty of the parameters, as in SAS), ``reliability``
+            (1 - se^2 / variance) and ``rank`` (1 is the largest; for times, the earliest).
+        """
+        position = self._term(term, "BLUPs")
+        if self._fit.problem.separation is None:
+            self._fit.require_maximum("BLUPs")
+        random = self._fit.design.terms[position]
+        modes, errors = predicted_effects(self._fit, position)
+        variances = self.variance_components[random.name].to_numpy().diagonal()
+        unexplained = np.divide(errors, variances, np.ones(errors.shape), where=variances > 0)
+        index = pd.Index(random.levels, name=random.name, tupleize_cols=False)
+        if len(random.effects) > 1:
+            index = pd.MultiIndex.from_product(
+                [index, random.effects], names=[random.name, "effect"]
+            )
+        columns = {
+            "estimate": modes,
+            "se": np.sqrt(errors),
+            "reliability": 1 - unexplained.clip(0, 1),
+        }
+        columns["rank"] = pd.DataFrame(modes).rank(method="min", ascending=False).to_numpy(int)
+        return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, index)
+
+    def _ratio(self, name: str, term: str | None, definition: str, new: NewData, ci: str) -> Ratio:
+        choose("ci", ci, ("delta",))
+        position = self._term(term, name)
+        self._fit.require_maximum(name)
+        rows = self._fit.design.rows(new)
+        if not rows.complete.all() or not rows.complete.size:
+            raise DataError(f"at= has missing values in {name_rows(rows.index, ~rows.complete)}.")
+        return Ratio(
+            name, RatioEstimate(self._fit, rows, position, definition, new.exog is None), self._df
+        )
+
+    def heritability(
+        self,
+        genetic: str | None = None,
+        definition: str = "combined",
+        *,
+        at: Any = None,
+        ci: str = "delta",
+        offset: Any = None,
+        exposure: Any = None,
+        exog_re: Any = None,
+    ) -> Ratio:
+        """How much of the variation is genetic.
+
+        Parameters
+        ----------
+        genetic : str, optional
+            The random term that is genetic.
+        definition : {"combined", "observed", "narrow", "latent"}
+            Oliveira's H2; the share of the observed variance between genetic groups; its additive
+            part, which belongs in the breeder's equation; or the share on the link scale.
+        at : DataFrame or dict, optional
+            Rows of covariates at which to give it. The default is the mean over the fitted rows.
+        ci : {"delta"}
+            How to get the limits.
+        offset, exposure, exog_re : array_like, optional
+            For the rows of ``at``, if the model was given them as arrays.
+
+        Returns
+        -------
+        Ratio
+
+        Raises
+        ------
+        NotEstimableError
+            If the fit did not converge or has no random term, or if the definition needs the
+            variance of a time and that does not exist.
+
+        Notes
+        -----
+        The variance of the term is taken as it is. A sire variance is a quarter of the additive one.
+        """
+        choose("definition", definition, DEFINITIONS)
+        new = self._rows_of_ratio(at, offset, exposure, exog_re)
+        return self._ratio("heritability", genetic, definition, new, ci)
+
+    def icc(
+        self,
+        term: str | None = None,
+        at: Any = None,
+        ci: str = "delta",
+        *,
+        definition: str = "observed",
+        offset: Any = None,
+        exposure: Any = None,
+        exog_re: Any = None,
+    ) -> Ratio:
+        """The correlation of two outcomes with the same group and covariates.
+
+        Parameters
+        ----------
+        term : str, optional
+            The grouping that the two share.
+        at, ci, offset, exposure, exog_re
+            As in `heritability`.
+        definition : {"observed", "latent"}
+            Of the outcomes themselves, or on the link scale.
+
+        Returns
+        -------
+        Ratio
+        """
+        choose("definition", definition, ("observed", "latent"))
+        return self._ratio(
+            "icc", term, definition, self._rows_of_ratio(at, offset, exposure, exog_re), ci
+        )
+
+    def _rows_of_ratio(self, at: Any, offset: Any, exposure: Any, exog_re: Any) -> NewData:
+        # An offset only rescales a time, so its ratios do not need one.
+        arguments = {"offset": offset, "exposure": exposure, "exog_re": exog_re}
+        return NewData(at, arguments, with_offset=not hasattr(self._fit.family, "survival"))
+
+    def compare(self, *others: Any) -> Comparison:
+        """Lay fits side by side, with likelihood-ratio tests between the nested ones.
+
+        Parameters
+        ----------
+        *others : fitted models
+            Fits to the same rows. With none, the sub-models of this one are fitted: with and
+            without each random effect, and for a Weibull model the exponential ones too.
+
+        Returns
+        -------
+        Comparison
+        """
+        if others:
+            given = others[0] if isinstance(others[0], list | tuple) else others
+            return compare(CombinedResultsWrapper(self), *given)
+        points = self._fit.optimum.rule.points
+        fits = [model._fit_quietly(points, self.use_t) for model in self.model._submodels()[:-1]]
+        return compare(*fits, CombinedResultsWrapper(self))
+
+    def _shaped(self, result: Any, exog: Any) -> Any:
+        labelled = self.model._labelled if exog is None else not isinstance(exog, np.ndarray | list)
+        return result if labelled else result.to_numpy(copy=True)
+
+    def predict(
+        self,
+        exog: Any = None,
+        transform: bool = True,
+        *,
+        which: str = "mean",
+        effects: str = "conditional",
+        times: Any = None,
+        q: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        groups: Any = None,
+        exog_re: Any = None,
+    ) -> Any:
+        """Predict for the fitted rows or for new ones.
+
+        Parameters
+        ----------
+        exog : DataFrame, dict or array_like, optional
+            New rows: the formula's columns, or a matrix like the model's. Rows with missing values
+            get NaN.
+        transform : bool
+            False if ``exog`` is a design matrix although the model has a formula.
+        which : {"mean", "linear", "variance", "survival", "quantile"}
+            What to predict; "linear" is the predictor with its offset. The last two are for
+            times. A mean or variance that does not exist is infinite.
+        effects : {"conditional", "typical", "population"}
+            Put the normal effects at their predictions for each row's group, put them at zero, or
+            average over them. The gamma effect is always averaged over.
+        times, q : float or array_like, optional
+            The times of a survival curve; the shares of quantiles, by default the median.
+        offset, exposure, groups, exog_re : array_like, optional
+            For the new rows, if the model was given them as arrays.
+
+        Returns
+        -------
+        Series, DataFrame or ndarray
+            A value for each row, with a column for each of several times or shares.
+        """
+        choose("effects", effects, EFFECTS)
+        arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
+        new = NewData(exog, arguments, groups="known" if effects == "conditional" else "ignored")
+        design = self._fit.design
+        rows = design.rows(new) if transform or exog is None else matrix_rows(design, new)
+        return self._shaped(prediction.predict(self._fit, rows, which, effects, times, q), exog)
+
+    def simulate(
+        self,
+        nsim: int | None = None,
+        seed: Any = None,
+        *,
+        exog: Any = None,
+        effects: str = "population",
+        offset: Any = None,
+        exposure: Any = None,
+        groups: Any = None,
+        exog_re: Any = None,
+    ) -> Any:
+        """Draw new responses from the fitted model.
+
+        Parameters
+        ----------
+        nsim : int, optional
+            How many sets to draw. The default is one, as a Series.
+        seed : int or numpy.random.Generator, optional
+            For reproducible draws.
+        exog, offset, exposure, groups, exog_re : optional
+            New rows, as in `predict`. Their groups may be new too.
+        effects : {"population", "conditional", "typical"}
+            Draw new normal effects for each group, keep the predicted ones, or put them at zero.
+
+        Returns
+        -------
+        Series, DataFrame or ndarray
+            A column for each set. Times are not censored, and exceed any delayed entry.
+        """
+        choose("effects", effects, EFFECTS)
+        if nsim is not None and not (isinstance(nsim, int | np.integer) and nsim > 0):
+            raise ValueError(f"nsim must be a positive whole number, not {nsim!r}.")
+        arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
+        use = {"population": "new", "conditional": "known", "typical": "ignored"}[effects]
+        design = self._fit.design
+        rows = design.rows(NewData(exog, arguments, groups=use))
+        like = design.response if exog is None else None
+        draws = pd.DataFrame(
+            prediction.simulate(self._fit, rows, like, effects, nsim or 1, seed), rows.index
+        )
+        return self._shaped(draws if nsim else draws[0].rename(design.response_name), exog)
+
+    def wald_test_terms(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Not available: the inherited method would test single columns, not terms."""
+        raise NotImplementedError("Use f_test() on a term's coefficients, or compare() two fits.")
+
+    def t_test_pairwise(self, *args: Any, **kwargs: Any) -> NoReturn:
+        """Not available: the inherited method needs statsmodels' own record of the formula."""
+        raise NotImplementedError("Use t_test() on the differences of coefficients.")
+
+    def remove_data(self) -> NoReturn:
+        """Not available: limits, BLUPs and heritability are computed from the data."""
+        raise NotImplementedError("A fit needs its data, so they cannot be removed.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.model._reduce_fit(self._fit, self.use_t)
+
+
+class CombinedResultsWrapper(LikelihoodResultsWrapper):
+    """Puts pandas labels on the arrays of `CombinedResults`."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._results.__reduce__()
+
+
+populate_wrapper(CombinedResultsWrapper, CombinedResults)

@@ -1,0 +1,149 @@
+"""The summary of a fit: statsmodels' look, with the content of an NLMIXED listing."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import zip_longest
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Floats
+from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.points import accuracy_goal
+from sm_combined.inference.dispersion import underdispersion
+from sm_combined.results.text import Panel, Report, number, probability
+
+
+def fit_statistics(fit: Fit) -> pd.Series:
+    """SAS's criteria: AICC counts rows, and BIC counts subjects."""
+    deviance, count, rows = -2 * fit.llf, fit.params.size, fit.problem.n_rows
+    spare = rows - count - 1
+    criteria = {
+        "-2 log L": deviance,
+        "AIC": deviance + 2 * count,
+        "AICC": deviance + 2 * count * rows / spare if spare > 0 else np.nan,
+        "BIC": deviance + count * np.log(fit.n_subjects),
+    }
+    return pd.Series(criteria)
+
+
+def integration_shortfall(fit: Fit) -> str | None:
+    """What to tell the user if the rule that we chose is less accurate than we promise."""
+    error, points = fit.optimum.integration_error, fit.optimum.state.points
+    if not error > accuracy_goal(fit.llf) + fit.problem.rounding_error or fit.optimum.failure:
+        return None
+    distance = f"about {error:.1g} from" if np.isfinite(error) else "an unknown distance from"
+    advice = ' Pass method="quad" to spend more.' if fit.optimum.rule.thrifty else ""
+    return (
+        f"With {points} point{'s' * (points > 1)}, the most that is affordable here, the "
+        f"log-likelihood is {distance} the integral.{advice}"
+    )
+
+
+def method_name(fit: Fit) -> str:
+    """How the normal effects were integrated out, in words."""
+    if not fit.design.terms:
+        return "closed form"
+    optimum = fit.optimum
+    is_laplace = optimum.state.points == 1 and optimum.integration_error != 0
+    return "Laplace" if is_laplace else "adaptive quadrature"
+
+
+def _overview(fit: Fit, response: str) -> Panel:
+    design, statistics = fit.design, fit_statistics(fit)
+    left = {"Dep. Variable": response, "Model": fit.code, "Method": "ML"}
+    left["Integration"] = method_name(fit)
+    right = {"No. Observations": len(design.index), "Obs. not used": design.n_dropped}
+    right |= design.response.tally()
+    for term in design.terms:
+        left["Quadrature points"] = str(fit.optimum.state.points)
+        left["Subject variable"] = term.name
+        right["Subjects"] = len(term.levels)
+        right["Max obs. per subject"] = np.bincount(term.codes).max()
+    left["Converged"] = "Yes" if fit.optimum.failure is None else "No"
+    left |= {"Parameters": str(fit.params.size), "Log-Likelihood": f"{fit.llf:.3f}"}
+    criteria = {
+        f"BIC ({'subjects' if design.terms else 'rows'})" if name == "BIC" else name: f"{value:.1f}"
+        for name, value in statistics.items()
+    }
+    pairs = zip_longest(left.items(), (right | criteria).items(), fillvalue=("", ""))
+    rows = [[a and f"{a}:", b, c and f" {c}:", str(d)] for (a, b), (c, d) in pairs]
+    return Panel(rows, "lrlr")
+
+
+def _fixed_effects(table: pd.DataFrame, ends: list[str]) -> Panel:
+    use_t = np.isfinite(table["df"]).all()
+    letter = "t" if use_t else "z"
+    rows = [
+        [
+            str(name),
+            number(estimate),
+            number(se),
+            *[f"{df:.4g}" if df < 1000 else f"{df:.0f}"] * int(use_t),
+            "." if np.isnan(t) else f"{t:.2f}",
+            probability(p),
+            number(lower),
+            number(upper),
+        ]
+        for name, estimate, se, df, t, p, lower, upper in table.itertuples()
+    ]
+    header = ["", "coef", "std err", *["DF"] * int(use_t), letter, f"P>|{letter}|", *ends]
+    return Panel(rows, "l" + "r" * (len(header) - 1), header)
+
+
+def _variance_parts(fit: Fit, limits: Floats, ends: list[str]) -> Panel:
+    rows = []
+    for i in range(fit.coordinates.fixed.stop, fit.params.size):
+        name, estimate, se = fit.coordinates.names[i], fit.params[i], fit.standard_errors[i]
+        rows.append([name, *map(number, (estimate, se, *limits[i]))])
+        if name == "gamma_variance":
+            with np.errstate(divide="ignore"):
+                shape = (1 / estimate, se / estimate**2, *(1 / limits[i, ::-1]))
+            rows.append(["gamma_shape (1/variance)", *map(number, shape)])
+    return Panel(rows, "lrrrr", ["", "estimate", "std err", *ends])
+
+
+def _notes(fit: Fit) -> Iterator[str]:
+    if fit.optimum.failure is not None:
+        yield f"Not converged. {fit.optimum.failure}"
+        return
+    names = np.array(fit.coordinates.names)
+    zero = fit.on_boundary & (fit.params == 0)
+    if zero.any():
+        yield (
+            f"At the boundary of zero: {', '.join(names[zero])}. The fit equals the simpler "
+            "model's, and an upper limit there comes from the profile likelihood."
+        )
+    if (singular := fit.on_boundary & ~zero).any():
+        yield (
+            f"At the boundary: {', '.join(names[singular])}. The covariance matrix is singular, as "
+            "with a correlation of 1 or -1, and the standard errors take that as given."
+        )
+    if (ratio := underdispersion(fit)) is not None:
+        yield (
+            f"The counts are underdispersed: their variance is {ratio:.2f} of the Poisson variance. "
+            "This likelihood cannot go below Poisson, so it understates heritability and the ICC."
+        )
+    if not fit.family.has_variance(fit.shapes):
+        yield (
+            "The variance of the time does not exist (gamma shape times Weibull shape is 2 or "
+            'less), so heritability exists only with definition="latent".'
+        )
+    if (shortfall := integration_shortfall(fit)) is not None:
+        yield shortfall
+
+
+def summarise(
+    fit: Fit, fixed: pd.DataFrame, limits: Floats, alpha: float, response: str, title: str | None
+) -> Report:
+    """Lay out the overview, the fixed effects, the variance parts and the notes."""
+    parts = [fit.family.name, *["Gamma"] * fit.family.overdispersion]
+    parts += ["Normal"] * bool(fit.design.terms)
+    ends = [f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
+    panels = [
+        _overview(fit, response),
+        _fixed_effects(fixed, ends),
+        _variance_parts(fit, limits, ends),
+    ]
+    return Report(title or f"{'-'.join(parts)} Model Results", panels, list(_notes(fit)))

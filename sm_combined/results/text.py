@@ -1,0 +1,122 @@
+"""Numbers as text, and statsmodels summaries in which labels stay text in HTML and LaTeX."""
+
+from __future__ import annotations
+
+import html
+import textwrap
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from statsmodels.iolib.summary import Summary
+from statsmodels.iolib.table import SimpleTable
+
+WIDTH = 78
+_LATEX = {
+    **{mark: "\\" + mark for mark in "&%$#_{}"},
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",
+    "]": "{]}",
+    "*": "{*}",
+}
+
+
+def number(value: float) -> str:
+    """Four decimals, or four significant digits where that says more. NaN is a dot, as in SAS."""
+    if np.isnan(value):
+        return "."
+    if value == 0 or 0.1 <= abs(value) < 1e4:
+        return f"{value:.4f}"
+    return f"{value:#.4g}" if 1e-3 <= abs(value) < 0.1 else f"{value:.3e}"
+
+
+def probability(value: float) -> str:
+    """A p-value."""
+    return "." if np.isnan(value) else "<0.0001" if value < 1e-4 else f"{value:.4f}"
+
+
+def _escape_latex(text: str) -> str:
+    return "".join(_LATEX.get(mark, mark) for mark in text)
+
+
+@dataclass(frozen=True)
+class Panel:
+    """A table of text. ``align`` has an l or an r for each column."""
+
+    rows: Sequence[Sequence[str]]
+    align: str
+    header: Sequence[str] | None = None
+
+    def widths(self) -> list[int]:
+        return [max(map(len, column)) for column in zip(*self._all(), strict=True)]
+
+    def _all(self) -> list[Sequence[str]]:
+        return [*([self.header] if self.header else []), *self.rows]
+
+    def natural_width(self) -> int:
+        return sum(self.widths()) + 2 * (len(self.align) - 1)
+
+    def table(self, width: int, title: str | None, escape: Callable[[str], str]) -> SimpleTable:
+        """A statsmodels table, stretched to this width."""
+        widths = self.widths()
+        stretched = [i for i, side in enumerate(self.align) if side == "r"] or [len(widths) - 1]
+        for extra in range(width - self.natural_width()):
+            widths[stretched[extra % len(stretched)]] += 1
+        layout = {"data_aligns": self.align[1:], "colwidths": widths, "colsep": "  "}
+        layout |= {"data_fmts": ["%s"], "header_align": "r", "stubs_align": "l"}
+        return SimpleTable(
+            [[escape(cell) for cell in row[1:]] for row in self.rows],
+            headers=self.header and [escape(cell) for cell in self.header],
+            stubs=[escape(row[0]) for row in self.rows],
+            title=title and escape(title),
+            txt_fmt=layout | {"table_dec_below": None},
+        )
+
+    def latex(self) -> str:
+        def line(row: Sequence[str]) -> str:
+            return " & ".join(map(_escape_latex, row)) + r" \\"
+
+        head = [line(self.header), r"\midrule"] if self.header else []
+        body = [r"\toprule", *head, *map(line, self.rows), r"\bottomrule"]
+        return "\n".join([rf"\begin{{tabular}}{{{self.align}}}", *body, r"\end{tabular}"])
+
+
+class Report(Summary):
+    """A statsmodels summary: print it, or call ``as_text``, ``as_html`` or ``as_latex``.
+
+    The LaTeX needs the booktabs package.
+    """
+
+    def __init__(self, title: str, panels: Sequence[Panel], notes: Sequence[str]) -> None:
+        super().__init__()
+        self._title, self._notes = title, list(notes)
+        self._panels = [panel for panel in panels if panel.rows]
+        self._width = max(WIDTH, *(panel.natural_width() for panel in self._panels))
+        self.tables = self._tables(str)
+        self.extra_txt = "\n".join(textwrap.fill(note, self._width) for note in notes) or None
+
+    def _tables(self, escape: Callable[[str], str]) -> list[SimpleTable]:
+        titles = [self._title, *[None] * len(self._panels)]
+        pairs = zip(self._panels, titles, strict=False)
+        return [panel.table(self._width, title, escape) for panel, title in pairs]
+
+    def as_text(self) -> str:
+        parts = [*(table.as_text() for table in self.tables), "=" * self._width, self.extra_txt]
+        return "\n".join(part for part in parts if part)
+
+    def as_html(self) -> str:
+        tables = [table.as_html() for table in self._tables(html.escape)]
+        return "\n".join([*tables, *(f"<p>{html.escape(note)}</p>" for note in self._notes)])
+
+    def as_latex(self) -> str:
+        parts = [_escape_latex(self._title), *(panel.latex() for panel in self._panels)]
+        centred = "\n".join([r"\begin{center}", "\n\n\\medskip\n".join(parts), r"\end{center}"])
+        return "\n\n".join([centred, *map(_escape_latex, self._notes)])
+
+    def __repr__(self) -> str:
+        return self.as_text()
