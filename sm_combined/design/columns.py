@@ -93,10 +93,10 @@ def as_labels(series: pd.Series) -> Labels:
         distinct.sort()
     position = {level: i for i, level in enumerate(distinct)}
     labels = Labels(np.array([*(position.get(x, -1) for x in levels), -1])[codes], distinct)
-    if True in kinds and "." in position and (labels.codes == position["."]).any():
+    if "." in position and (dots := labels.codes == position["."]).any():
         raise DataError(
-            f"Column {series.name!r} has '.' in {name_rows(series.index, labels.codes == position['.'])}"
-            ". If that marks a missing value, as in SAS, read the file with na_values='.'."
+            f"Column {series.name!r} has '.' in {name_rows(series.index, dots)}. If that marks a "
+            "missing value, as in SAS, read the file with na_values='.'."
         )
     return labels
 

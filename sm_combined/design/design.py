@@ -48,7 +48,8 @@ class NewData:
         if (codes < 0).any():
             raise DataError(
                 f"The grouping {term.name!r} has {name_rows(index, codes < 0, labels.values())}, "
-                "which the fit has not seen. For new groups, pass effects='population' or 'typical'."
+                "which the fit has not seen. For new groups, pass effects='population' or "
+                "effects='typical'."
             )
         return codes
 

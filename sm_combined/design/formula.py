@@ -9,6 +9,7 @@ import keyword
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 from sm_combined.errors import FormulaError
@@ -55,7 +56,8 @@ class Formula:
     bars: tuple[Bar, ...]
 
 
-def _tokens(text: str) -> list[_Token]:
+@lru_cache(maxsize=1024)
+def _tokens(text: str) -> tuple[_Token, ...]:
     tokens: list[_Token] = []
     expected: list[str] = []
     for match in _TOKEN.finditer(text):
@@ -69,7 +71,7 @@ def _tokens(text: str) -> list[_Token]:
             expected.append(_CLOSERS[piece])
     if expected:
         raise FormulaError(f"A closing {expected[-1]!r} is missing from {text!r}.")
-    return tokens
+    return tuple(tokens)
 
 
 def _solid(text: str) -> list[_Token]:

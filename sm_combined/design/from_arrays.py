@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats
-from sm_combined.design.columns import as_labels, as_numbers, is_missing, warn_of_case_twins
+from sm_combined.design.columns import Column, as_labels, as_numbers, is_missing, warn_of_case_twins
 from sm_combined.design.design import (
     Design,
     Encoder,
@@ -116,7 +116,7 @@ class ArrayEncoder(Encoder):
             )
         if "groups" in wanted:
             groups = [as_labels(per_row(arguments["groups"], "groups", index))]
-        everything = (*fixed.values(), *random.values(), *given.values(), *groups)
+        everything: list[Column] = [*fixed.values(), *random.values(), *given.values(), *groups]
         kept = ~np.logical_or.reduce([is_missing(column) for column in everything])
         return Rows(
             index,

@@ -107,8 +107,8 @@ class RandomTerm:
         values = np.linalg.eigvalsh(gram / np.outer(scale, scale))
         if values[0] < 1e-12 or scale.min() < 1e-9 * scale.max():
             raise DataError(
-                f"The data cannot separate the variances and covariances of {listing(self.effects)} "
-                f"over {self.name!r}. This happens when an effect does not vary within groups. "
-                f"Remove it from the random term, or give each of its levels a variance with "
-                f"(0 + factor||{self.name})."
+                "The data cannot separate the variances and covariances of "
+                f"{listing(self.effects)} over {self.name!r}. This happens when an effect does not "
+                "vary within groups. Remove it from the random term, or give each of its levels a "
+                f"variance with (0 + factor||{self.name})."
             )

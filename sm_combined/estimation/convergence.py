@@ -12,8 +12,8 @@ from sm_combined.estimation.newton import Quadratic
 from sm_combined.estimation.problem import Problem
 
 PARETO_LIMIT = (
-    "The likelihood has no maximum: it is highest in the Pareto limit, where the Weibull shape goes "
-    "to infinity and the gamma shape to 0. Small samples often do this. Fit the model with "
+    "The likelihood has no maximum: it is highest in the Pareto limit, where the Weibull shape "
+    "goes to infinity and the gamma shape to 0. Small samples often do this. Fit the model with "
     "overdispersion=False, or add data."
 )
 
@@ -35,8 +35,9 @@ def _separation(problem: Problem) -> str:
     quiet = (problem.design.response.drift[rows] < 0).all()
     content = problem.family.quiet_rows if quiet else "only outcomes at one end of the range"
     return (
-        f"There is no finite estimate of {listing(names[infinite_coefficients(problem)])}: the data "
-        f"have {content} in {name_cells(problem.design, rows)}. Remove those rows, or merge levels."
+        f"There is no finite estimate of {listing(names[infinite_coefficients(problem)])}: "
+        f"the data have {content} in {name_cells(problem.design, rows)}. Remove those rows, or "
+        "merge levels."
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from contextlib import suppress
 
 import numpy as np
 from statsmodels.base.model import LikelihoodModel
@@ -41,10 +42,8 @@ def run_optimiser(problem: Problem, rule: Rule, start: Floats, method: str, maxi
     points = choose_points(problem, rule, start).points
     model = _InCoordinates(problem, problem.state(start, points))
     # Convergence is judged afterwards, so the optimiser's own complaints say nothing.
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
+    # Plain Newton steps can also land where the Hessian is singular.
+    with warnings.catch_warnings(), np.errstate(all="ignore"), suppress(np.linalg.LinAlgError):
         warnings.simplefilter("ignore")
-        try:
-            model.fit(start, method=method, maxiter=maxiter, disp=False, skip_hessian=True)
-        except np.linalg.LinAlgError:  # plain Newton steps can land where the Hessian is singular
-            pass
+        model.fit(start, method=method, maxiter=maxiter, disp=False, skip_hessian=True)
     return model.best.point

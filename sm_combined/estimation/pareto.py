@@ -14,7 +14,7 @@ import numpy as np
 from sm_combined.arrays import Bools, Floats
 from sm_combined.estimation.local import Peak, local_maximum
 from sm_combined.estimation.newton import Effort, Quadratic
-from sm_combined.estimation.points import Rule
+from sm_combined.estimation.points import Rule, accuracy_goal
 from sm_combined.estimation.problem import Problem, State
 from sm_combined.families.times import log_hazard_moments
 
@@ -43,6 +43,10 @@ def _slide(problem: Problem, point: Floats, k: float) -> Floats:
     return moved
 
 
+def _unresolved(peak: Peak) -> bool:
+    return peak.integration_error > 3 * accuracy_goal(peak.state.value)
+
+
 def _walk(problem: Problem, rule: Rule, start: Floats, free: Bools, best: float) -> Iterator[Peak]:
     """The best point at each gamma variance, for as long as ``best`` may yet be beaten."""
     coordinates = problem.coordinates
@@ -64,9 +68,11 @@ def _walk(problem: Problem, rule: Rule, start: Floats, free: Bools, best: float)
         elif k > _LAST_WITH_NORMAL_EFFECT:
             return
         peak = local_maximum(problem, rule, start, free, Effort(60), out_of_reach, points, 1e-8)
-        if peak.halted or peak.state.value == -np.inf or peak.integration_error > 1e-2:
+        if peak.state.value == -np.inf or (_unresolved(peak) and not peak.halted):
             return
         yield peak
+        if peak.halted:
+            return
         start, points, free = peak.state.point, peak.state.points, peak.free
 
 
@@ -106,13 +112,14 @@ def search_ridge(problem: Problem, rule: Rule, peak: Peak, start: Floats) -> tup
         rises = [_rise(problem, stop) for stop in stops]
         for stop, rise, before in zip(stops, rises, [np.inf, *rises], strict=False):
             state = stop.state
-            if stop is stops[-1] and rise > -1e-6 and past(problem, ON_THE_RIDGE)(state):
+            if stop is stops[-1] and rise > -1e-6:
                 # What is left to gain falls as 1/k or faster, so it is about the slope at most.
                 if state.value + rise > height + 1e-6:
                     best, height, at_limit = stop, state.value + rise, True
             elif rise < 0 < before and state.value - 2 * rise > height - 1:  # a crest lies behind
                 halt = past(problem, 4 * problem.coordinates.shapes(state.point).k)
                 crest = local_maximum(problem, rule, state.point, problem.finite, Effort(100), halt)
-                if not crest.halted and crest.state.value > height + 1e-6:
-                    best, height, at_limit = crest, crest.state.value, False
+                if crest.state.value > height + 1e-6:
+                    best, height = crest, crest.state.value
+                    at_limit = crest.halted or _unresolved(crest)
     return best, at_limit

@@ -121,9 +121,9 @@ def choose_points(
         if not np.isfinite(error):
             return Choice(points, np.inf)
         # Errors change sign along the ladder, so two rungs can agree by chance.
-        if 1e-3 * goal < error <= goal and position + 2 < len(rungs):
-            if points > 7 or not is_large(problem):
-                error = max(error, distance(points, rungs[position + 2]))
+        doubtful = 1e-2 * goal < error <= goal and (points > 7 or not is_large(problem))
+        if doubtful and position + 2 < len(rungs):
+            error = max(error, distance(points, rungs[position + 2]))
         if error <= goal:
             return Choice(points, error)
     return Choice(rungs[-1], error)

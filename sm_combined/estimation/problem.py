@@ -80,7 +80,9 @@ class Problem:
     def state(self, point: Floats, points: int, near: State | None = None) -> State:
         """The log-likelihood with its gradient and Hessian."""
         params = self.coordinates.squared(point)
-        evaluation = self.likelihood.evaluate(params, points, True, near and near.evaluation)
+        evaluation = self.likelihood.evaluate(
+            params, points, True, near.evaluation if near else None
+        )
         value = evaluation.value
         if value == -np.inf:
             return State(point, points, value, np.zeros(point.size), np.diag(0 * point), evaluation)

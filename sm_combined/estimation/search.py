@@ -19,7 +19,7 @@ from sm_combined.estimation.start import place_separated, starting_point
 
 @dataclass(frozen=True)
 class Optimum:
-    """The record of a fit. ``covariance`` is that of the point; ``failure`` is None at a maximum."""
+    """The record of a fit. ``covariance`` is the point's; ``failure`` is None at a maximum."""
 
     rule: Rule
     state: State
@@ -41,9 +41,9 @@ def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Float
     model = Quadratic(problem, peak.state, peak.free)
     if not roots.any() or problem.separation is not None:
         return
-    if model.is_concave and peak.free[roots].all():
-        if (point**2 > 36 * model.covariance().diagonal())[roots].all():
-            return
+    interior = model.is_concave and peak.free[roots].all()
+    if interior and (point**2 > 36 * model.covariance().diagonal())[roots].all():
+        return
     if is_large(problem) and len(peak.state.evaluation.values) > 200:
         return
     is_gamma = coordinates.mask("k")

@@ -11,6 +11,8 @@ through the remainder ``R = sum_j s^j / (j + 3)``::
     A = v (1 + s/2 + s^2 R),    dA/dk = -v^2 (1/2 + s R),    d2A/dk2 = 2 v^3 R
 """
 
+import math
+
 import numpy as np
 from numba import njit
 from scipy import special
@@ -29,25 +31,71 @@ _STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
 _compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
 
+# The system's exp and log take one number at a time, and were a third of a fit. These two can be
+# vectorised, and are as accurate over the range that is needed. They are in this file because
+# numba's cache does not see edits to a function in another one.
+_LOG2_HIGH, _LOG2_LOW = 0.6931471803691238, 1.9082149292705877e-10
+_ROUNDER = 1.5 * 2.0**52  # adding this leaves the nearest integer in a double's last bits
+_EXP_SERIES = tuple(1 / math.factorial(j) for j in range(16))
+_LOG_SERIES = tuple(2 / (2 * j + 1) for j in range(12))
+_REMAINDER_SERIES = tuple(1 / (j + 3) for j in range(12))
+_ROOT_HALF_BITS, _ROUNDER_BITS = (int(np.float64(x).view(np.int64)) for x in (0.5**0.5, _ROUNDER))
+
+
+@njit(inline="always")
+def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
+    """Horner's rule on four terms at a time, which the processor can overlap."""
+    square, total = x * x, 0.0
+    for j in range(len(coefficients) - 4, -1, -4):
+        low = coefficients[j] + coefficients[j + 1] * x
+        high = coefficients[j + 2] + coefficients[j + 3] * x
+        total = total * (square * square) + (low + high * square)
+    return total
+
+
+@_compiled
+def _exp(x: float) -> float:
+    """exp(x) for |x| < 700, as 2^n exp(r) with |r| <= log(2) / 2."""
+    rounded = np.float64(x * (1 / math.log(2)) + _ROUNDER)
+    n = rounded - _ROUNDER
+    r = x - n * _LOG2_HIGH - n * _LOG2_LOW
+    power = np.int64((rounded.view(np.int64) + 1023) << 52).view(np.float64)
+    return power * _polynomial(_EXP_SERIES, r)
+
+
+@_compiled
+def _log(x: float) -> float:
+    """log(x) for finite x >= 1, as n log(2) + 2 artanh((m - 1) / (m + 1)) with m near 1."""
+    bits = np.float64(x).view(np.int64)
+    n = np.int64(np.uint64(bits - _ROOT_HALF_BITS) >> np.uint64(52))
+    m = np.int64(bits - (n << 52)).view(np.float64)
+    f = (m - 1) / (m + 1)
+    whole = np.int64(n + _ROUNDER_BITS).view(np.float64) - _ROUNDER
+    return whole * math.log(2) + f * _polynomial(_LOG_SERIES, f * f)
+
+
 @_compiled
 def _remainder(s: float, log_term: float) -> float:
-    series = 1 / 14
-    for j in range(13, 2, -1):
-        series = series * s + 1 / j
+    series = _polynomial(_REMAINDER_SERIES, s)
     closed = (log_term - s - 0.5 * s * s) / (s * s * s)
     return series if abs(s) < _SERIES_BELOW else closed
 
 
 @_compiled
-def _fill(x: Floats, u: Floats, log_term: Floats, y: Floats, k: float, out: Floats) -> None:
+def _fill(x: Floats, y: Floats, k: float, out: Floats) -> None:
     """Write the first ``len(out)`` of ``_KEYS``, in loops simple enough to be vectorised."""
     wanted, nodes, rows = out.shape
-    w, v, remainder = np.empty(rows), np.empty(rows), np.empty(rows)
+    w, v, remainder = np.ones(rows), np.empty(rows), np.full(rows, 1 / 3)
     for node in range(nodes):
         for i in range(rows):
-            w[i] = 1 / (1 + k * u[node, i])
-            v[i] = u[node, i] * w[i]
-            remainder[i] = _remainder(k * v[i], log_term[node, i])
+            v[i] = _exp(min(max(x[node, i], -2 * LARGEST_EXPONENT), LARGEST_EXPONENT))
+        if k > 0:
+            for i in range(rows):
+                remainder[i] = _log(1 + k * v[i])
+            for i in range(rows):
+                w[i] = 1 / (1 + k * v[i])
+                v[i] *= w[i]
+                remainder[i] = _remainder(k * v[i], remainder[i])
         for i in range(rows):
             s = k * v[i]
             excess = max(x[node, i] - LARGEST_EXPONENT, 0.0)
@@ -84,16 +132,9 @@ def gamma_term(x: Floats, y: Floats, k: float, order: int, in_k: bool) -> Table:
 
     ``order`` is 0, 2 or 4. Derivatives in k are left out unless ``in_k``.
     """
-    u = np.minimum(x, LARGEST_EXPONENT)
-    np.exp(u, out=u)
-    log_term = u  # unread at k = 0
-    if k > 0:
-        log_term = k * u
-        log_term += 1
-        np.log(log_term, out=log_term)
     wanted = {0: 1, 2: 6 if in_k else 3, 4: 12}[order]
     out = np.empty((wanted, *x.shape))
-    _fill(x, u, log_term, y, k, out)
+    _fill(x, y, k, out)
     return {name: part for name, part in zip(_KEYS, out, strict=False) if in_k or "k" not in name}
 
 

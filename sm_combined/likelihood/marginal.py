@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 import numpy as np
 
@@ -106,7 +107,7 @@ class MarginalLikelihood:
         if size != rows:
             wanted = np.append(np.arange(0, self.n_rows, rows), self.n_rows)
             cuts = np.unique(np.searchsorted(self._starts, wanted)).tolist()
-            blocks = [self._block(*pair) for pair in zip(cuts, cuts[1:], strict=False)]
+            blocks = [self._block(*pair) for pair in pairwise(cuts)]
             self._blocks_by_size = (rows, blocks)
         return blocks
 

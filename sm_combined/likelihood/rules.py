@@ -17,11 +17,28 @@ class Grid(NamedTuple):
 
 
 @lru_cache(maxsize=64)
+def _one_dimension(points: int) -> tuple[Floats, Floats]:
+    """Nodes, and log weights for an integrand that has not been divided by the normal density."""
+    nodes = special.roots_hermitenorm(points)[0]
+    # SciPy's weights underflow 38 deviations out, which would cut off a long tail unnoticed. A
+    # weight is 1 / (n p(z)^2) for the orthonormal polynomial p of degree n - 1.
+    before, polynomial, log_scale = np.zeros(points), np.ones(points), np.zeros(points)
+    for degree in range(points - 1):
+        following = (nodes * polynomial - degree**0.5 * before) / (degree + 1) ** 0.5
+        before, polynomial = polynomial, following
+        if degree % 32 == 31:
+            size = np.hypot(before, polynomial)
+            before, polynomial, log_scale = (
+                before / size,
+                polynomial / size,
+                log_scale + np.log(size),
+            )
+    return nodes, nodes**2 / 2 - np.log(points * polynomial**2) - 2 * log_scale
+
+
+@lru_cache(maxsize=64)
 def gauss_hermite(points: int, dimensions: int) -> Grid:
     """The product rule with this many points in each dimension. One point is Laplace's method."""
-    nodes, weights = special.roots_hermitenorm(points)
-    kept = weights > 1e-300  # long rules have weights that underflow, 37 deviations out
-    nodes, weights = nodes[kept], weights[kept]
-    log_weights = np.log(weights / np.sqrt(2 * np.pi)) + nodes**2 / 2
+    nodes, log_weights = _one_dimension(points)
     which = np.indices((nodes.size,) * dimensions).reshape(dimensions, -1)
     return Grid(np.vstack([np.ones(which.shape[1]), nodes[which]]), log_weights[which].sum(axis=0))

@@ -103,7 +103,7 @@ class CombinedModel(GenericLikelihoodModel):
             inputs.get("groups"),
             inputs.get("re_formula"),
         )
-        arguments = {name: inputs[name] for name in ("offset", "exposure") if name in inputs}
+        arguments = {key: value for key, value in inputs.items() if key in ("offset", "exposure")}
         names = _callers_names(inputs.get("eval_env", 0))
         source = gather(text, data, names, arguments, inputs.get("subset"), missing)
         return replace(source, engine=inputs.get("engine", source.engine))
@@ -187,9 +187,9 @@ class CombinedModel(GenericLikelihoodModel):
     def _evaluate(self, params: Floats, derivatives: bool) -> tuple[Floats, Evaluation] | None:
         problem, fit = self._problem, self._bound_fit
         point = problem.coordinates.locate(params, _NEARLY_ZERO * derivatives)
-        if fit is not None and np.array_equal(params, fit.params):
-            if not derivatives or not fit.on_boundary.any():
-                return fit.point, fit.optimum.state.evaluation
+        at_estimate = fit is not None and np.array_equal(params, fit.params)
+        if fit is not None and at_estimate and not (derivatives and fit.on_boundary.any()):
+            return fit.point, fit.optimum.state.evaluation
         if point is None:
             return None
         points = fit.optimum.state.points if fit else choose_points(problem, Rule(), point).points
@@ -286,8 +286,8 @@ class CombinedModel(GenericLikelihoodModel):
         point = self._problem.coordinates.locate(self._as_vector(params, what))
         if point is None:
             raise ValueError(
-                f"{what} is out of range: values must be finite, variances not negative, the Weibull "
-                "shape positive, and covariances those of a valid matrix."
+                f"{what} is out of range: values must be finite, variances not negative, the "
+                "Weibull shape positive, and covariances those of a valid matrix."
             )
         return point
 

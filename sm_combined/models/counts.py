@@ -52,7 +52,8 @@ class PoissonGammaNormal(CombinedModel):
     Examples
     --------
     >>> from sm_combined import PoissonGammaNormal, datasets
-    >>> fit = PoissonGammaNormal("seizures ~ treatment + (1|patient)", datasets.load_epilepsy()).fit()
+    >>> epilepsy = datasets.load_epilepsy()
+    >>> fit = PoissonGammaNormal("seizures ~ treatment + (1|patient)", epilepsy).fit()
     >>> fit.compare().best
     'PGN'
     """

@@ -96,7 +96,8 @@ def _rebuild_fit(problem: Problem, saved: dict[str, Any]) -> Fit:
         raise ValueError(f"The saved parameters {saved['names']} are not {coordinates.names}.")
     # The point keeps digits that the reported scale can lose, but only the latter is promised.
     if not np.allclose(coordinates.reported(point), params, rtol=1e-6, atol=1e-12):
-        point = np.where(saved["held"] & problem.finite, 0, coordinates.locate(params))
+        point = coordinates.locate(params)
+        point[saved["held"] & problem.finite] = 0
     peak = Peak(problem.state(point, saved["points"]), ~saved["held"], saved["integration_error"])
     rule = Rule(saved["fixed_points"], saved["thrifty"])
     fit = Fit.of(problem, record(problem, rule, peak, saved["iterations"], saved["failure"]))

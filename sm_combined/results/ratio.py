@@ -135,7 +135,8 @@ class Ratio:
         if source.averaged and high - low > 1e-12:
             notes.append(
                 f"Each value is a mean over the {source.by_row.size} fitted rows, each at its own "
-                f"covariates. Over them, {self.definition} runs from {number(low)} to {number(high)}."
+                f"covariates. Over them, {self.definition} runs from {number(low)} to "
+                f"{number(high)}."
             )
         else:
             notes.append("Fixed effects are held constant: their variance is in no denominator.")

@@ -336,7 +336,7 @@ class CombinedResults(LikelihoodModelResults):
 
         Notes
         -----
-        The variance of the term is taken as it is. A sire variance is a quarter of the additive one.
+        The term's variance is taken as it is. A sire variance is a quarter of the additive one.
         """
         choose("definition", definition, DEFINITIONS)
         new = self._rows_of_ratio(at, offset, exposure, exog_re)

@@ -122,8 +122,9 @@ def _notes(fit: Fit) -> Iterator[str]:
         )
     if (ratio := underdispersion(fit)) is not None:
         yield (
-            f"The counts are underdispersed: their variance is {ratio:.2f} of the Poisson variance. "
-            "This likelihood cannot go below Poisson, so it understates heritability and the ICC."
+            f"The counts are underdispersed: their variance is {ratio:.2f} of the Poisson "
+            "variance. This likelihood cannot go below Poisson, so it understates heritability and "
+            "the ICC."
         )
     if not fit.family.has_variance(fit.shapes):
         yield (

@@ -71,7 +71,7 @@ class Panel:
         layout |= {"data_fmts": ["%s"], "header_align": "r", "stubs_align": "l"}
         return SimpleTable(
             [[escape(cell) for cell in row[1:]] for row in self.rows],
-            headers=self.header and [escape(cell) for cell in self.header],
+            headers=self.header and [escape(cell) for cell in self.header[1:]],
             stubs=[escape(row[0]) for row in self.rows],
             title=title and escape(title),
             txt_fmt=layout | {"table_dec_below": None},

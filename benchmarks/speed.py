@@ -1,0 +1,135 @@
+"""Time sm_combined beside other packages, in one run on one thread, on synthetic workloads.
+
+    python benchmarks/speed.py [--seed 1] [PATTERN]
+
+The clock runs from a data frame in memory to estimates with standard errors. Times are medians.
+The script also measures peak memory and the first fit of a new process.
+"""
+
+import peers  # first, because it limits the thread pools before NumPy loads
+
+# isort: split
+import argparse
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from workloads import make
+
+import sm_combined
+
+
+class Run(NamedTuple):
+    program: str
+    workload: str
+    method: str = "auto"
+
+    def __str__(self):
+        return f"{self.program} {self.method} on {self.workload}"
+
+
+def ours(workload, method="auto"):
+    return Run("sm_combined", workload, method)
+
+
+# Our run, the run beside it, and the least that the second's time over the first's should be.
+ROWS = [
+    (ours("counts_100k"), Run("glmm", "counts_100k", "quad"), 20),
+    (ours("counts_100k"), Run("gpboost", "counts_100k", "laplace"), 3),
+    (ours("poisson_100k"), Run("glmm", "poisson_100k", "laplace"), 4),
+    (ours("trial"), Run("glmm", "trial", "quad"), 2),
+    (ours("slopes_50k", "laplace"), Run("glmm", "slopes_50k", "laplace"), 4),
+    (ours("survival_100k"), ours("counts_100k"), 1 / 2.5),
+    (ours("counts_1m"), ours("counts_100k"), 1 / 13),
+]
+MEMORY_ROWS = ["counts_1m"]
+
+FIRST_FIT = """
+import time, statsmodels.api
+start = time.perf_counter()
+from sm_combined import PoissonGammaNormal, datasets
+PoissonGammaNormal("seizures ~ treatment + (1|patient)", datasets.load_epilepsy()).fit().bse
+print(time.perf_counter() - start)
+"""
+# The kernel's record of the peak is reset once the data exist. Linux only.
+PEAK_MEMORY = """
+import re, speed
+def megabytes(name):
+    return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
+workload = speed.make({workload!r}, {seed})
+open("/proc/self/clear_refs", "w").write("5")
+before = megabytes("VmRSS")
+speed.fit(workload, "auto")
+print(megabytes("VmHWM") - before)
+"""
+
+
+def fit(workload, method):
+    model = getattr(sm_combined, workload.model)
+    result = model(workload.formula, workload.data, overdispersion=workload.overdispersion)
+    result = result.fit(method=method)
+    assert result.converged
+    assert result.bse_fe.notna().all()
+    return result.llf
+
+
+@cache
+def measure(run, seed):
+    """Seconds and the log-likelihood."""
+    workload = make(run.workload, seed)
+    repeats = 101 if len(workload.data) < 5000 else 5
+    if run.program != "sm_combined":
+        result = peers.run(run.program, workload, run.method, max(3, repeats // 2))
+        return result["seconds"], result["llf"]
+    fit(make(run.workload, seed + 1, 0.1), run.method)  # loads the compiled code
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        llf = fit(workload, run.method)
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds), llf
+
+
+def in_new_process(code, **environment):
+    command, here = [sys.executable, "-c", code], Path(__file__).parent
+    output = subprocess.check_output(command, env=os.environ | environment, cwd=here, text=True)
+    return float(output)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="a regular expression on workloads")
+    parser.add_argument("--seed", type=int, default=1)
+    args = parser.parse_args()
+    print("| Workload | Method | Seconds | Beside | Seconds | Ratio | Target | Ours less its llf |")
+    print("|---|---|---|---|---|---|---|---|")
+    for first, second, target in ROWS:
+        if not re.search(args.pattern, first.workload):
+            continue
+        (own, llf), (other, other_llf) = measure(first, args.seed), measure(second, args.seed)
+        verdict = "" if other / own >= target else " (missed)"
+        if first.workload == second.workload:
+            beside = f"{second.program}, {second.method}"
+            end = f"{other / own:.1f}x faster | {target}x{verdict} | {llf - other_llf:.4f}"
+        else:
+            beside = f"{second.program}, {second.workload}"
+            end = f"{own / other:.1f}x its time | {1 / target:.3g}x{verdict} | "
+        print(f"| {first.workload} | {first.method} | {own:.3g} | {beside} | {other:.3g} | {end} |")
+    for workload in filter(re.compile(args.pattern).search, MEMORY_ROWS):
+        added = in_new_process(PEAK_MEMORY.format(workload=workload, seed=args.seed))
+        print(f"\n{workload} adds {added:.0f} MB to the peak memory.")
+    if not args.pattern:
+        with tempfile.TemporaryDirectory() as empty:
+            cold, warm = (in_new_process(FIRST_FIT, NUMBA_CACHE_DIR=empty) for _ in range(2))
+        print(f"Import and first fit: {cold:.1f} s after installation, {warm:.2f} s later on.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,163 @@
+"""Rows of a table as the matrices of a formula whose encoding is already known."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Bools, Floats
+from sm_combined.design.columns import (
+    Column,
+    Labels,
+    as_labels,
+    as_numbers,
+    is_missing,
+    name_rows,
+)
+from sm_combined.design.design import (
+    Design,
+    Encoder,
+    NewData,
+    Rows,
+    needs,
+    total_offset,
+)
+from sm_combined.design.formula import names_in
+from sm_combined.design.formula_input import FormulaInput
+from sm_combined.design.frame import (
+    Frame,
+    as_frame,
+    column_of,
+    per_row,
+)
+from sm_combined.design.matrices import Encoding
+from sm_combined.design.terms import cross
+from sm_combined.errors import DataError, listing
+
+
+def variables_in(pieces: Iterable[str], among: Mapping[str, Any]) -> list[str]:
+    """The variables that these expressions use, of those in ``among``."""
+    return [name for piece in pieces for name, role in names_in(piece) if role and name in among]
+
+
+def read_arguments(arguments: Mapping[str, Any], data: pd.DataFrame) -> dict[str, Floats]:
+    """The offset and exposure arguments as numbers; each is a column name or an array."""
+    return {
+        name: as_numbers(
+            column_of(data, value) if isinstance(value, str) else per_row(value, name, data.index)
+        )
+        for name, value in arguments.items()
+    }
+
+
+def formula_offset(
+    frame: Frame, pieces: Iterable[str], given: Mapping[str, Floats], kept: Bools
+) -> Floats:
+    """The sum of the ``offset()`` terms and the arguments, on the rows that are kept."""
+    total = total_offset({name: values[kept] for name, values in given.items()}, frame.index)
+    for piece in pieces:
+        values = frame.numbers(piece)
+        frame.require_finite(values, f"offset({piece})", piece)
+        total += values
+    return total
+
+
+@dataclass(frozen=True)
+class TermEncoding:
+    """The bars of one random term, and the order of their columns."""
+
+    grouping: tuple[str, ...]
+    bars: tuple[Encoding, ...]
+    order: list[int]
+
+    def matrix(self, frame: Frame) -> Floats:
+        return np.hstack([bar.matrix(frame) for bar in self.bars])[:, self.order]
+
+
+@dataclass(frozen=True)
+class FormulaEncoder(Encoder):
+    """Encodes new rows as the fitted ones were."""
+
+    source: FormulaInput
+    fitted: Frame
+    fixed: Encoding
+    random: tuple[TermEncoding, ...]
+    coded_numbers: frozenset[str]  # numeric columns that are also used as factors
+
+    def _column(self, name: str, data: pd.DataFrame) -> Column:
+        series, fitted = column_of(data, name), self.fitted.columns[name]
+        if isinstance(fitted, Labels):
+            levels = fitted.levels
+        elif fitted.dtype == bool:
+            return self._flags(series)
+        elif name in self.coded_numbers:
+            levels = np.unique(fitted).tolist()
+        else:
+            return as_numbers(series)
+        labels = as_labels(series)
+        codes = labels.positions_in(levels)
+        unseen = (codes < 0) & (labels.codes >= 0)
+        if unseen.any():
+            raise DataError(
+                f"Column {name!r} has {name_rows(data.index, unseen, labels.values())}, which the "
+                f"fit has not seen. Its levels are {listing(levels)}."
+            )
+        return Labels(codes, levels) if isinstance(fitted, Labels) else as_numbers(series)
+
+    @staticmethod
+    def _flags(series: pd.Series) -> Labels:
+        values = as_numbers(series)
+        if (bad := (values != 0) & (values != 1) & ~np.isnan(values)).any():
+            found = name_rows(series.index, bad, values)
+            raise DataError(f"Column {series.name!r} should be True or False but has {found}.")
+        return Labels(np.nan_to_num(values, nan=-1).astype(np.intp), [False, True])
+
+    def _arguments(self, new: NewData, data: pd.DataFrame) -> dict[str, Floats]:
+        given = {name: value for name, value in new.arguments.items() if value is not None}
+        if extra := given.keys() - {"offset", "exposure"}:
+            raise ValueError(f"With a formula, {extra.pop()} comes from the columns of the rows.")
+        if not new.with_offset:
+            return {}
+        for name, value in self.source.arguments.items():
+            column = value if isinstance(value, str) else value.name
+            if name not in given and column not in data.columns:
+                raise needs(name, f", or the column {column!r}" if column is not None else "")
+            given.setdefault(name, column)
+        return read_arguments(given, data)
+
+    def rows(self, design: Design, new: NewData) -> Rows:
+        data, random = as_frame(new.exog), self.random[: len(design.terms)]
+        offsets = self.source.formula.offsets if new.with_offset else ()
+        pieces = [self.fixed.text, *offsets, *(bar.text for term in random for bar in term.bars)]
+        columns = {
+            name: self._column(name, data) for name in variables_in(pieces, self.fitted.columns)
+        }
+        groups = {}
+        for name in (name for term in random for name in term.grouping if new.with_groups):
+            if name not in data.columns:
+                raise DataError(
+                    f"The rows lack the grouping {name!r}. Add that column, or choose effects= "
+                    "that need none: 'typical', or for predict() also 'population'."
+                )
+            groups[name] = as_labels(column_of(data, name))
+        given = self._arguments(new, data)
+        complete = np.ones(len(data), bool)
+        for column in (*columns.values(), *groups.values(), *given.values()):
+            complete &= ~is_missing(column)
+        kept = {
+            name: replace(c, codes=c.codes[complete]) if isinstance(c, Labels) else c[complete]
+            for name, c in columns.items()
+        }
+        frame = Frame(kept, data.index[complete], self.fitted.context)
+        codes = tuple(
+            new.codes(term, cross([groups[n][complete] for n in encoding.grouping]), frame.index)
+            for term, encoding in zip(design.terms, random, strict=True)
+            if new.with_groups
+        )
+        offset = formula_offset(frame, offsets, given, complete)
+        designs = tuple(term.matrix(frame) for term in random)
+        return Rows(data.index, complete, self.fixed.matrix(frame), offset, designs, codes)
