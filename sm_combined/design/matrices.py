@@ -79,9 +79,14 @@ def _with_patsy(text: str, frame: Frame) -> tuple[Any, Any, dict[str, slice]]:
 def _with_formulaic(text: str, frame: Frame) -> tuple[Any, Any, dict[str, slice]]:
     # Through statsmodels, which puts the columns in its own order. It wants a left side.
     table = frame.table.assign(_left_side_=0.0)
-    (_, matrix), _, spec = statsmodels.formula.handle_formula_data(
-        table, None, f"_left_side_ ~ {text}", depth=_context(frame), missing="ignore"
-    )
+    options = statsmodels.formula.options
+    chosen, options.formula_engine = options.formula_engine, "formulaic"  # differs on loading a fit
+    try:
+        (_, matrix), _, spec = statsmodels.formula.handle_formula_data(
+            table, None, f"_left_side_ ~ {text}", depth=_context(frame), missing="ignore"
+        )
+    finally:
+        options.formula_engine = chosen
     slices = spec.term_slices.items()
     return matrix, spec, {"Intercept" if term == "1" else str(term): at for term, at in slices}
 

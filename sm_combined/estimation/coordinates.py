@@ -116,6 +116,16 @@ class Coordinates:
             point[span.at] = entries
         return point
 
+    def point_of(self, params: Floats, what: str) -> Floats:
+        """Like `locate`, but parameters out of range are an error."""
+        point = self.locate(params)
+        if point is None:
+            raise ValueError(
+                f"{what} are out of range: values must be finite, variances not negative, the "
+                "Weibull shape positive, and covariances those of a valid matrix."
+            )
+        return point
+
     def report_derivatives(
         self, point: Floats, scores: Floats, hessian: Floats
     ) -> tuple[Floats, Floats]:

@@ -283,13 +283,7 @@ class CombinedModel(GenericLikelihoodModel):
         return np.exp(problem.family.log_mean(eta, np.zeros(eta.shape), shapes))
 
     def _located(self, params: Any, what: str) -> Floats:
-        point = self._problem.coordinates.locate(self._as_vector(params, what))
-        if point is None:
-            raise ValueError(
-                f"{what} is out of range: values must be finite, variances not negative, the "
-                "Weibull shape positive, and covariances those of a valid matrix."
-            )
-        return point
+        return self._problem.coordinates.point_of(self._as_vector(params, what), what)
 
     def fit(
         self,
@@ -374,10 +368,11 @@ class CombinedModel(GenericLikelihoodModel):
 
     def _reduce_fit(self, fit: Fit | None, use_t: bool, **extra: Any) -> tuple[Any, ...]:
         inputs = storage.pack(self._inputs | {"overdispersion": self.overdispersion})
-        saved = {"format": storage.FORMAT, "inputs": inputs, **extra}
+        name = self._classes[self._family_type].__name__
+        saved = {"format": storage.FORMAT, "class": name, "inputs": inputs, **extra}
         if fit is not None:
             saved["fit"] = storage.describe_fit(fit, use_t)
-        return storage.restore, (saved, type(self))
+        return storage.restore, (saved,)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduce_fit(self._bound_fit, True, model_only=True)

@@ -96,7 +96,7 @@ def _rebuild_fit(problem: Problem, saved: dict[str, Any]) -> Fit:
         raise ValueError(f"The saved parameters {saved['names']} are not {coordinates.names}.")
     # The point keeps digits that the reported scale can lose, but only the latter is promised.
     if not np.allclose(coordinates.reported(point), params, rtol=1e-6, atol=1e-12):
-        point = coordinates.locate(params)
+        point = problem.coordinates.point_of(params, "The saved params")
         point[saved["held"] & problem.finite] = 0
     peak = Peak(problem.state(point, saved["points"]), ~saved["held"], saved["integration_error"])
     rule = Rule(saved["fixed_points"], saved["thrifty"])
@@ -104,10 +104,11 @@ def _rebuild_fit(problem: Problem, saved: dict[str, Any]) -> Fit:
     return replace(fit, params=params, cov_params=saved["cov_params"], llf=saved["llf"])
 
 
-def restore(saved: dict[str, Any], cls: Any) -> Any:
+def restore(saved: dict[str, Any]) -> Any:
     """The model or the fit that was saved."""
     if saved["format"] > FORMAT:
         raise ValueError(f"This file has format {saved['format']}. Upgrade sm_combined to open it.")
+    cls = getattr(importlib.import_module("sm_combined"), saved["class"])
     model = cls._from_inputs(unpack(saved["inputs"]))
     if "fit" not in saved:
         return model

@@ -1,0 +1,44 @@
+import ast
+import doctest
+import re
+from pathlib import Path
+
+import pytest
+
+import sm_combined
+
+ROOT = Path(__file__).parent.parent
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text("utf-8")
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_of_the_manual_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
+        exec(block, names)
+    fits = [
+        value for value in names.values() if hasattr(value, "converged") and hasattr(value, "llf")
+    ]
+    assert all(fit.converged for fit in fits)
+
+
+@pytest.mark.parametrize("name", sm_combined.__all__)
+def test_public_names_are_documented_and_their_examples_hold(name):
+    item = getattr(sm_combined, name)
+    assert item.__doc__
+    example = doctest.DocTestParser().get_doctest(item.__doc__, {}, name, None, 0)
+    assert not doctest.DocTestRunner().run(example).failed
+
+
+def test_imports_point_down_the_code_map():
+    layers = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/code.md").read_text("utf-8"), re.MULTILINE)
+    for path in Path(sm_combined.__file__).parent.glob("*/*.py"):
+        allowed = {*layers[layers.index(path.parent.name) :], "arrays", "errors"}
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("sm_combined."):
+                assert node.module.split(".")[1] in allowed, f"{path} imports {node.module}"
