@@ -49,9 +49,10 @@ def test_a_saved_fit_is_plain_data_and_opens_in_a_new_process(counts, engine, tm
     assert {word for word in words if word.startswith("sm_combined")} == {
         "sm_combined.models.storage"
     }
-    code = "import pickle; print(pickle.load(open('fit.pickle', 'rb')).predict({'x': 1, 'n': 2, 'f': 'b', 'g': 'G01'})[0])"
+    row = {"x": 1, "n": 2, "f": "b", "g": "G01"}
+    code = f"import pickle; print(pickle.load(open('fit.pickle', 'rb')).predict({row})[0])"
     output = subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path)
-    assert_allclose(float(output), res.predict({"x": 1, "n": 2, "f": "b", "g": "G01"})[0])
+    assert_allclose(float(output), res.predict(row)[0])
 
 
 def test_a_file_of_format_1_opens():
