@@ -117,9 +117,8 @@ def test_small_litters_need_quadrature_and_get_it(rats):
     assert_allclose([res.llf, res.weibull_shape], [-241.54, 3.93], atol=6e-3)
     assert_allclose(res.params[["rx", "var(litter)"]], [0.912, 0.459], atol=6e-4)
     assert_allclose(model.fit("laplace").params["var(litter)"], 0.575, atol=6e-4)
-    assert_allclose(
-        res.compare().tests.loc["W-- vs W-N", ["statistic", "p"]].tolist(), [1.47, 0.112], atol=4e-3
-    )
+    test = res.compare().tests.loc["W-- vs W-N"]
+    assert (round(test.statistic, 2), round(test.p, 3)) == (1.47, 0.112)
     with_gamma = WeibullGammaNormal(formula, rats).fit()
     assert with_gamma.at_boundary == ["gamma_variance"]
     assert np.isfinite(with_gamma.bse.drop("gamma_variance")).all()

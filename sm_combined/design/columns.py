@@ -82,7 +82,7 @@ def as_labels(series: pd.Series) -> Labels:
     if isinstance(series.dtype, pd.CategoricalDtype):
         codes, levels = series.array.codes, series.array.categories.tolist()
     else:
-        codes, uniques = pd.factorize(series.array)
+        codes, uniques = pd.factorize(series)
         levels = uniques.tolist()
     levels = [level.strip() if isinstance(level, str) else level for level in levels]
     kinds = {isinstance(level, str) for level in levels if level != ""}
@@ -189,7 +189,8 @@ def as_covariate(series: pd.Series) -> Column:
         return column
     marks = sum(level.lower() in _MISSING_MARKS for level in text)
     rows = np.array([*numeric, False])[column.codes].sum()
-    if sum(numeric) + marks < len(text) and 2 * rows <= (column.codes >= 0).sum():
+    mostly = 2 * rows > (column.codes >= 0).sum() or 2 * sum(numeric) > len(text)
+    if not mostly and sum(numeric) + marks < len(text):
         return column
     as_factor = f" If the column is a factor, write C({series.name}) in the formula."
     if all(is_number):

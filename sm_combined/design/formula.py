@@ -177,6 +177,8 @@ def split_formula(text: str, columns: Collection[object] = ()) -> Formula:
             continue
         if not term:
             raise FormulaError(f"A term is missing after a {sign!r} in {text!r}.")
+        if term == ".":
+            raise FormulaError("'.' for all other columns is not supported. Name the terms.")
         offset, random = _inside(term, "offset"), _bars(term)
         if sign == "-" and (offset or random):
             raise FormulaError(f"{term!r} cannot be subtracted. Add it with '+', or leave it out.")

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -36,7 +38,7 @@ from sm_combined.design.frame import (
 )
 from sm_combined.design.matrices import Encoding
 from sm_combined.design.terms import cross
-from sm_combined.errors import DataError, listing
+from sm_combined.errors import DataError, FormulaError, listing
 
 
 def variables_in(pieces: Iterable[str], among: Mapping[str, Any]) -> list[str]:
@@ -129,7 +131,36 @@ class FormulaEncoder(Encoder):
             given.setdefault(name, column)
         return read_arguments(given, data)
 
+    @cached_property
+    def _pooled_piece(self) -> str | None:
+        """A piece whose value in a row depends on other rows, as ``x - x.mean()`` does."""
+        encodings = [self.fixed, *(bar for term in self.random for bar in term.bars)]
+        pieces = {encoding.text: encoding.matrix for encoding in encodings}
+        pieces |= {
+            text: partial(Frame.numbers, expression=text) for text in self.source.formula.offsets
+        }
+        last = len(self.fitted.index) - 1
+        for text, compute in pieces.items():
+            if not re.search(r"(?<!\bC)(?<!\bQ)(?<!\blog)[({]", text):
+                continue
+            together = compute(self.fitted)
+            for row in (0, last // 3, last):
+                try:
+                    with np.errstate(all="ignore"):
+                        alone = compute(self.fitted.pick(np.array([row])))
+                except ValueError:
+                    return text
+                if not np.allclose(alone[0], together[row], rtol=1e-9, atol=1e-12):
+                    return text
+        return None
+
     def rows(self, design: Design, new: NewData) -> Rows:
+        if self._pooled_piece is not None:
+            raise FormulaError(
+                f"In {self._pooled_piece!r} a row's value depends on the other rows, so new rows "
+                "would be coded differently. Use center(x) or scale(x), which remember the fitted "
+                "data, or compute the column before the fit."
+            )
         data, random = as_frame(new.exog), self.random[: len(design.terms)]
         offsets = self.source.formula.offsets if new.with_offset else ()
         pieces = [self.fixed.text, *offsets, *(bar.text for term in random for bar in term.bars)]
@@ -148,11 +179,7 @@ class FormulaEncoder(Encoder):
         complete = np.ones(len(data), bool)
         for column in (*columns.values(), *groups.values(), *given.values()):
             complete &= ~is_missing(column)
-        kept = {
-            name: replace(c, codes=c.codes[complete]) if isinstance(c, Labels) else c[complete]
-            for name, c in columns.items()
-        }
-        frame = Frame(kept, data.index[complete], self.fitted.context)
+        frame = Frame(columns, data.index, self.fitted.context).pick(complete)
         codes = tuple(
             new.codes(term, cross([groups[n][complete] for n in encoding.grouping]), frame.index)
             for term, encoding in zip(design.terms, random, strict=True)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sm_combined.arrays import Bools, Floats
+from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.design.columns import (
     Column,
     Labels,
@@ -77,6 +77,8 @@ def unknown_column(name: str, data: pd.DataFrame) -> FormulaError:
     close = close or [column for column in columns if quote(column) != column and name in column]
     close = close or difflib.get_close_matches(name, columns, n=1)
     hint = f"Did you mean {quote(close[0])}?" if close else f"The columns are {listing(columns)}."
+    if name in data.index.names:
+        hint = "It is in the index: pass data.reset_index()."
     return FormulaError(f"There is no column {name!r} in the data. {hint}")
 
 
@@ -110,6 +112,14 @@ class Frame:
         which = slice(None) if rows.all() else rows
         columns = {name: column[which] for name, column in self.columns.items()}
         return Frame(columns, self.index[which], self.context)
+
+    def pick(self, rows: Bools | Ints) -> Frame:
+        """These rows, with every level kept."""
+        columns = {
+            name: Labels(c.codes[rows], c.levels) if isinstance(c, Labels) else c[rows]
+            for name, c in self.columns.items()
+        }
+        return Frame(columns, self.index[rows], self.context)
 
     @cached_property
     def table(self) -> pd.DataFrame:

@@ -67,6 +67,8 @@ def _cause(error: Exception) -> str:
     for name, instead in _HINTS.items():
         if f"name '{name}' is not defined" in cause:
             return f"{cause}. Write {instead}."
+    if "xor" in cause:
+        return "'^' is not a power inside a function. Write '**'."
     return cause
 
 

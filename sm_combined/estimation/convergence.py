@@ -18,6 +18,21 @@ PARETO_LIMIT = (
 )
 
 
+EXACT_TIMES = (
+    "The likelihood has no maximum: the Weibull shape goes to infinity, because the fixed and "
+    "random effects fit the times exactly, as when all times are equal or a group has only one."
+)
+# A shape beyond this describes the rounding of the times, not their spread.
+ROUNDING_SHAPE = 1e9
+
+
+def _shape_runs_away(problem: Problem, shape: float) -> bool:
+    log_time = problem.family.shape_covariate(problem.design.response)
+    if "r" not in problem.family.symbols or log_time is None:
+        return False
+    return shape >= ROUNDING_SHAPE or shape * log_time.std() > 200
+
+
 def infinite_coefficients(problem: Problem) -> Bools:
     """The reported parameters that separation leaves without a finite estimate."""
     coordinates = problem.coordinates
@@ -54,8 +69,11 @@ def diagnose(problem: Problem, peak: Peak, out_of_steps: bool) -> str | None:
     stationary = model.decrement < 1e-6 + problem.rounding_error
     # Towards an optimum at infinity the slope dies away too, but the Newton step does not.
     settled = model.curvatures[0] > 1e-7 and abs(model.newton).max() < 1e-2
-    if stationary and settled:
+    shape = problem.coordinates.shapes(state.point).r
+    if stationary and settled and shape < ROUNDING_SHAPE:
         return None
+    if _shape_runs_away(problem, shape):
+        return EXACT_TIMES
     if out_of_steps:
         return (
             "The iteration limit was reached before a maximum. Raise maxiter; if the estimates "

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from sm_combined.arrays import Bools, Floats
-from sm_combined.estimation.newton import Effort, Quadratic, climb
-from sm_combined.estimation.points import Rule, choose_points, first_points, is_large
+from sm_combined.estimation.newton import Effort, Halt, Quadratic, climb
+from sm_combined.estimation.points import Rule, choose_points, first_points, is_costly, is_large
 from sm_combined.estimation.problem import Problem, State
 
 # A short rule can flatter a large variance, so the points are reviewed this often.
@@ -44,7 +43,7 @@ def local_maximum(
     start: Floats,
     free: Bools,
     effort: Effort,
-    halt: Callable[[State], bool] = lambda state: False,
+    halt: Halt = lambda state: False,
     points: int | None = None,
     tolerance: float | None = None,
 ) -> Peak:
@@ -53,10 +52,10 @@ def local_maximum(
     tolerance = tolerance or min(1e-13 * max(problem.n_rows, 100), 1e-7)
     state = problem.state(start, points or first_points(problem, rule))
     rough = points is None and bool(problem.design.terms) and is_large(problem) and rule.points != 1
-    reviewed_at, error = None, np.nan
+    reviewed_at, error, rough_tolerance = None, np.nan, 1.0
     while state.value > -np.inf:
         stretch = Effort(min(_STEPS_PER_REVIEW, effort.allowed - effort.taken))
-        state = climb(problem, state, free, 1.0 if rough else tolerance, stretch, halt)
+        state = climb(problem, state, free, rough_tolerance if rough else tolerance, stretch, halt)
         effort.taken += stretch.taken
         paused = stretch.taken == _STEPS_PER_REVIEW
         if halt(state):
@@ -66,7 +65,10 @@ def local_maximum(
         if moved > 0.02:
             needed, error = choose_points(problem, rule, point, state.evaluation, state.points)
             reviewed_at = point
-        if needed > state.points or rough:
+        if rough and is_costly(problem, needed) and needed > 5 > state.points:
+            state, reviewed_at = problem.state(point, 5, state), None  # a cheaper stage first
+            rough_tolerance = 1e-4
+        elif needed > state.points or rough:
             if rough and not paused and effort.taken < effort.allowed and free.any():
                 model = Quadratic(problem, state, free)
                 point = point + model.is_concave * model.step(0.1)[0]

@@ -11,6 +11,9 @@ from scipy.linalg import lapack
 from sm_combined.arrays import Bools, Floats
 from sm_combined.estimation.problem import Problem, State
 
+#: Says whether a climb should be given up.
+Halt = Callable[[State], bool]
+
 
 class Quadratic:
     """The local model of the log-likelihood in the ``free`` coordinates, each over its scale."""
@@ -68,7 +71,7 @@ def climb(
     free: Bools,
     tolerance: float,
     effort: Effort,
-    halt: Callable[[State], bool] | None = None,
+    halt: Halt | None = None,
 ) -> State:
     """Go uphill until the decrement is below ``tolerance``, or nothing more can be gained."""
     if state.value == -np.inf or not free.any():

@@ -7,13 +7,13 @@ included, so the ridge is walked: the gamma variance is held at ever larger valu
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from sm_combined.arrays import Bools, Floats
 from sm_combined.estimation.local import Peak, local_maximum
-from sm_combined.estimation.newton import Effort, Quadratic
+from sm_combined.estimation.newton import Effort, Halt, Quadratic
 from sm_combined.estimation.points import Rule, accuracy_goal
 from sm_combined.estimation.problem import Problem, State
 from sm_combined.families.times import log_hazard_moments
@@ -92,7 +92,7 @@ def _rise(problem: Problem, peak: Peak) -> float:
     return float(peak.state.gradient[position] * peak.state.point[position] / 2)
 
 
-def past(problem: Problem, k: float) -> Callable[[State], bool]:
+def past(problem: Problem, k: float) -> Halt:
     """A test of whether a climb has passed this gamma variance."""
     return lambda state: problem.coordinates.shapes(state.point).k >= k
 
@@ -114,7 +114,7 @@ def search_ridge(problem: Problem, rule: Rule, peak: Peak, start: Floats) -> tup
             state = stop.state
             if stop is stops[-1] and rise > -1e-6:
                 # What is left to gain falls as 1/k or faster, so it is about the slope at most.
-                if state.value + rise > height + 1e-6:
+                if state.value + rise > height + 1e-4:
                     best, height, at_limit = stop, state.value + rise, True
             elif rise < 0 < before and state.value - 2 * rise > height - 1:  # a crest lies behind
                 halt = past(problem, 4 * problem.coordinates.shapes(state.point).k)

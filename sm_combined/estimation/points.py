@@ -14,6 +14,7 @@ from sm_combined.likelihood.marginal import MOST_GROUP_CELLS, Evaluation
 _LADDER = (3, 5, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 225, 341, 511, 767, 1151, 1727, 2591)
 # Costs are rows times nodes. Below the first, the overhead of a call is most of its time.
 _CHEAP, _SENSIBLE = 3e4, 1e8
+_MOST_NODES = 2e4
 
 
 @dataclass(frozen=True)
@@ -69,9 +70,16 @@ def _cost(problem: Problem, points: int) -> float:
     return problem.n_rows * float(points) ** problem.likelihood.dimensions
 
 
-def _ladder(problem: Problem, rule: Rule) -> list[int]:
-    limit = _SENSIBLE if rule.thrifty and problem.likelihood.dimensions > 1 else np.inf
+def _ladder(problem: Problem, rule: Rule, slack: float = 1.0) -> list[int]:
+    dimensions, limit = problem.likelihood.dimensions, np.inf
+    if rule.thrifty and dimensions > 1:
+        limit = slack * min(_SENSIBLE, _MOST_NODES * problem.n_rows)
     return [n for n in _LADDER if fits_in_memory(problem, n) and _cost(problem, n) <= limit]
+
+
+def is_costly(problem: Problem, points: int) -> bool:
+    """Whether a rule has so many nodes that a shorter one should do what it can."""
+    return problem.likelihood.dimensions > 2 and _cost(problem, points) > 10 * _CHEAP
 
 
 def is_large(problem: Problem) -> bool:
@@ -99,8 +107,11 @@ def choose_points(
         return Choice(rule.points, np.nan)
     if not point[problem.coordinates.random].any():
         return Choice(max(known, 1), 0.0)
-    ladder = _ladder(problem, rule)
-    rungs = [n for n in ladder if n >= min(known, ladder[-2])] if len(ladder) > 1 else []
+    # A rung that only checks another needs no derivatives, so it may be dearer.
+    ladder, affordable = _ladder(problem, rule, slack=4.0), _ladder(problem, rule)
+    if len(ladder) < 2 or not affordable:
+        return Choice(max(affordable, default=1), np.inf)
+    rungs = [n for n in ladder if n >= min(known, ladder[-2], affordable[-1])]
     found = {} if near is None else {known: near}
 
     def values(points: int) -> Floats:
@@ -113,8 +124,6 @@ def choose_points(
         with np.errstate(invalid="ignore"):
             return float(abs(values(points) - values(other)).sum())
 
-    if not rungs:
-        return Choice(ladder[0] if ladder else 1, np.inf)
     for position, points in enumerate(rungs[:-1]):
         error = distance(points, rungs[position + 1])
         goal = accuracy_goal(found[points].value) / 3 + problem.rounding_error
@@ -124,6 +133,6 @@ def choose_points(
         doubtful = 1e-2 * goal < error <= goal and (points > 7 or not is_large(problem))
         if doubtful and position + 2 < len(rungs):
             error = max(error, distance(points, rungs[position + 2]))
-        if error <= goal:
+        if error <= goal or points == affordable[-1]:
             return Choice(points, error)
     return Choice(rungs[-1], error)

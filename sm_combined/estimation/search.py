@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from sm_combined.arrays import Bools, Floats
-from sm_combined.estimation.convergence import PARETO_LIMIT, diagnose
+from sm_combined.estimation.convergence import PARETO_LIMIT, ROUNDING_SHAPE, diagnose
 from sm_combined.estimation.local import Peak, local_maximum
-from sm_combined.estimation.newton import Effort, Quadratic
+from sm_combined.estimation.newton import Effort, Halt, Quadratic
 from sm_combined.estimation.pareto import ON_THE_RIDGE, has_ridge, past, search_ridge
-from sm_combined.estimation.points import Rule, is_large
+from sm_combined.estimation.points import Rule, is_costly, is_large
 from sm_combined.estimation.problem import Problem, State
 from sm_combined.estimation.start import place_separated, starting_point
 
@@ -58,6 +58,20 @@ def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Float
     yield np.where(is_gamma | is_normal, 0.05 * start, start)
 
 
+def _better(
+    problem: Problem, rule: Rule, peak: Peak, rival: Floats, effort: Effort, halt: Halt
+) -> Peak:
+    """The higher of this peak and the one above a rival start."""
+    points, margin = peak.state.points, 1e-4 + problem.rounding_error
+    if is_costly(problem, points):  # scout with a short rule, and go on only from somewhere new
+        scout = local_maximum(problem, Rule(3), rival, problem.finite, effort, halt).state
+        rival = scout.point
+        if problem.values(rival, points, scout.evaluation).value < peak.state.value + margin:
+            return peak
+    other = local_maximum(problem, rule, rival, problem.finite, effort, halt)
+    return other if other.state.value > peak.state.value + margin else peak
+
+
 def record(
     problem: Problem, rule: Rule, peak: Peak, iterations: int, failure: str | None
 ) -> Optimum:
@@ -83,10 +97,9 @@ def maximise(problem: Problem, rule: Rule, start: Floats | None, most_steps: int
         if peak.state.value > -np.inf and not peak.halted:
             rivals += _rival_starts(problem, peak, guess)
         for rival in rivals:
-            other = local_maximum(problem, rule, rival, problem.finite, Effort(most_steps), halt)
-            if other.state.value > peak.state.value + 1e-4 + problem.rounding_error:
-                peak = other
-        if has_ridge(problem) and problem.separation is None:
+            peak = _better(problem, rule, peak, rival, Effort(most_steps), halt)
+        exact = problem.coordinates.shapes(peak.state.point).r >= ROUNDING_SHAPE
+        if has_ridge(problem) and problem.separation is None and not exact:
             peak, at_limit = search_ridge(problem, rule, peak, guess)
             if at_limit:
                 return record(problem, rule, peak, effort.taken, PARETO_LIMIT)

@@ -35,10 +35,10 @@ class Ratio:
         The random term in the numerator.
     """
 
-    def __init__(self, name: str, source: RatioEstimate, df: float) -> None:
+    def __init__(self, name: str, source: RatioEstimate, df: float, recipe: Any = None) -> None:
         self.name, self.definition = name, source.definition
         self.term = source.fit.design.terms[source.term].name
-        self._source, self._df = source, df
+        self._source, self._df, self._recipe = source, df, recipe
         self._estimate = source.estimate  # now, so that a ratio that does not exist raises
 
     def _labelled(self, values: Floats) -> Any:
@@ -96,6 +96,9 @@ class Ratio:
             return pd.DataFrame(columns, index=source.rows.index)
         extremes = dict(zip(("min", "max"), self.range, strict=True))
         return pd.DataFrame(columns | extremes, index=[self.definition])
+
+    def __reduce__(self) -> Any:
+        return self._recipe  # the fit, which knows how to be saved, and the call that gave this
 
     def __float__(self) -> float:
         if self._estimate.size > 1:
