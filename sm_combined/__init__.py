@@ -1,6 +1,8 @@
 """Combined models for counts and times, with heritability, as a statsmodels extension."""
 
 from sm_combined import datasets
+from sm_combined.covariance.genomic import genomic_matrix
+from sm_combined.covariance.pedigree import Pedigree
 from sm_combined.errors import (
     ComparisonError,
     DataError,
@@ -10,8 +12,10 @@ from sm_combined.errors import (
     NotEstimableError,
 )
 from sm_combined.models.counts import PoissonGammaNormal
+from sm_combined.models.linear import LinearMixed
 from sm_combined.models.times import ExponentialGammaNormal, WeibullGammaNormal
 from sm_combined.results.comparison import Comparison, compare
+from sm_combined.results.linear import LinearMixedResults
 from sm_combined.results.ratio import Ratio
 from sm_combined.results.results import CombinedResults
 
@@ -26,10 +30,14 @@ __all__ = [
     "FormulaError",
     "IntegrationWarning",
     "LabelWarning",
+    "LinearMixed",
+    "LinearMixedResults",
     "NotEstimableError",
+    "Pedigree",
     "PoissonGammaNormal",
     "Ratio",
     "WeibullGammaNormal",
     "compare",
     "datasets",
+    "genomic_matrix",
 ]

@@ -9,7 +9,6 @@ from sm_combined.families.counts import Counts, Poisson
 from sm_combined.families.derivatives import keys
 from sm_combined.families.gamma import gamma_term, log_rising
 from sm_combined.families.times import Times, Weibull
-from sm_combined.inference.heritability import variance_ratio
 
 mpmath.mp.dps = 60
 
@@ -119,7 +118,7 @@ def test_moments_and_ratios_match_a_large_simulation(family, eta, d, shapes):
     if isinstance(family, Weibull):
         simulated["latent"] = np.corrcoef(np.log(first), b)[0, 1] ** 2
     for definition, value in simulated.items():
-        assert_allclose(variance_ratio(definition, family, *at, at[1], shapes), value, atol=0.006)
+        assert_allclose(family.share(definition, *at, at[1], shapes), value, atol=0.006)
 
 
 @pytest.mark.parametrize(("family", "eta", "d", "shapes"), MOMENT_CASES)
@@ -140,4 +139,4 @@ def test_the_sampler_draws_from_the_model(family, eta, d, shapes):
 )
 def test_the_thesis_estimates_give_its_heritabilities(family, eta, d, shapes, printed):
     eta, d = np.array([eta]), np.array([d])
-    assert_allclose(variance_ratio("combined", family, eta, d, d, shapes), printed, atol=1e-4)
+    assert_allclose(family.share("combined", eta, d, d, shapes), printed, atol=1e-4)

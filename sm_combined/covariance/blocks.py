@@ -42,6 +42,24 @@ class BlockCovariance:
         factor[self.rows, self.columns] = entries
         return factor
 
+    def whitened(self, entries: Floats) -> Floats:
+        """``L L'``, the covariance of the effects of the orthonormal columns."""
+        factor = self.factor(entries)
+        return factor @ factor.T
+
+    def derivatives(self, entries: Floats) -> Floats:
+        """The derivative of `whitened` in each entry."""
+        half = self.basis @ self.factor(entries).T
+        return half + half.swapaxes(1, 2)
+
+    def bend(self, entries: Floats, slope: Floats) -> Floats:
+        """The Hessian in the entries of a function that is linear in `whitened`, with this slope."""
+        return 2 * np.einsum("rik,sik->rs", slope @ self.basis, self.basis)
+
+    def directions(self) -> Floats:
+        """A basis for the ways in which `whitened` can change."""
+        return self.basis + self.basis.swapaxes(1, 2)
+
     def matrix(self, entries: Floats) -> Floats:
         """The covariance of the effects, in the units of the data."""
         root = self.whiten @ self.factor(entries)
@@ -49,13 +67,14 @@ class BlockCovariance:
 
     def jacobian(self, entries: Floats) -> Floats:
         """The derivatives of the variances and covariances (rows) in the entries of L."""
-        half = self.whiten @ self.basis @ (self.whiten @ self.factor(entries)).T
-        return (half[:, self.rows, self.columns] + half[:, self.columns, self.rows]).T
+        return (self.whiten @ self.derivatives(entries) @ self.whiten.T)[
+            :, self.rows, self.columns
+        ].T
 
-    def curvature(self, weights: Floats) -> Floats:
+    def curvature(self, entries: Floats, weights: Floats) -> Floats:
         """The Hessian, in the entries of L, of a weighted sum of the variances and covariances."""
-        spread, moves = self.factor(weights), self.whiten @ self.basis
-        return np.einsum("ij,rik,sjk->rs", spread + spread.T, moves, moves)
+        spread = self.factor(weights)
+        return self.bend(entries, self.whiten.T @ (spread + spread.T) @ self.whiten / 2)
 
     def entries(self, values: Floats, smallest_pivot: float = 0.0) -> Floats | None:
         """The entries of L that give these variances and covariances; None if none do."""
@@ -72,6 +91,10 @@ class BlockCovariance:
             return None
         np.fill_diagonal(factor, np.maximum(factor.diagonal(), smallest_pivot))
         return factor[self.rows, self.columns]
+
+    def start(self, deviation: float) -> Floats:
+        """Entries for independent effects, the first of about this size and the others smaller."""
+        return self.is_variance * np.where(self.rows, 0.5, 1.0) * deviation
 
     def ray(self, effect: int) -> Floats:
         """Entries of L, of unit length, that give this effect a variance and no other one."""

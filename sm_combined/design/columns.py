@@ -15,6 +15,7 @@ import pandas as pd
 
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import DataError, LabelWarning, listing
+from sm_combined.labels import label_key, match_labels, plain_label
 
 _MISSING_MARKS = {".", "-", "?", "na", "n/a", "nan", "null", "#n/a", "#div/0!", "#value!"}
 _LOCAL_NUMBER = re.compile(r"[-+\u2212]?\d[\d.,\s']*%?")
@@ -28,18 +29,6 @@ def name_rows(index: pd.Index, where: Bools, values: np.ndarray | None = None) -
     if values is None:
         return rows
     return f"{listing(map(plain_label, pd.unique(values[found])))} in {rows}"
-
-
-def plain_label(label: Any) -> Any:
-    """12.0 as 12: pandas reads whole numbers as floats once one of them is missing."""
-    label = label.item() if isinstance(label, np.number | np.bool_ | np.str_) else label
-    is_whole = isinstance(label, float) and label.is_integer() and abs(label) < 2**53
-    return int(label) if is_whole else label
-
-
-def label_key(label: Any) -> str:
-    """What must agree for two labels to be the same, so that 12, 12.0 and "12" match."""
-    return str(plain_label(label)).strip()
 
 
 @dataclass(frozen=True)
@@ -60,8 +49,7 @@ class Labels:
 
     def positions_in(self, levels: list[Any]) -> Ints:
         """Each row's position among other levels, or -1."""
-        position = {label_key(level): i for i, level in enumerate(levels)}
-        return np.array([*(position.get(label_key(x), -1) for x in self.levels), -1])[self.codes]
+        return np.append(match_labels(self.levels, levels), -1)[self.codes]
 
     def values(self) -> np.ndarray:
         """The label of each row."""

@@ -26,7 +26,8 @@ class Rows:
     exog: Floats
     offset: Floats
     designs: tuple[Floats, ...]  # for each random term
-    codes: tuple[Ints, ...]  # for each random term; empty if groups were not asked for
+    codes: tuple[Ints, ...]  # for each random term; empty where groups were not asked for
+    strata: Ints | None = None  # of the residual variance
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,12 @@ class NewData:
     exog: Any
     arguments: Mapping[str, Any] = field(default_factory=dict)
     with_offset: bool = True
+    with_strata: bool = False
     groups: str = "ignored"  # or "known" to the fit, or "new"
+    terms: tuple[int, ...] | None = None  # those whose groups are needed, if not all
+
+    def needs_groups(self, term: int) -> bool:
+        return self.with_groups and (self.terms is None or term in self.terms)
 
     @property
     def with_groups(self) -> bool:
@@ -44,7 +50,8 @@ class NewData:
 
     def codes(self, term: RandomTerm, labels: Labels, index: pd.Index) -> Ints:
         """The codes of these rows: among the term's levels if they must be known."""
-        codes = labels.positions_in(term.levels) if self.groups == "known" else labels.codes
+        known = self.groups == "known" or term.relationship is not None
+        codes = labels.positions_in(term.levels) if known else labels.codes
         if (codes < 0).any():
             raise DataError(
                 f"The grouping {term.name!r} has {name_rows(index, codes < 0, labels.values())}, "
@@ -60,6 +67,14 @@ class Encoder(ABC):
     @abstractmethod
     def rows(self, design: Design, new: NewData) -> Rows:
         """The predictors of new rows."""
+
+    @abstractmethod
+    def variables(self, name: str) -> set[str]:
+        """The variables in a term or in one of its columns; none for the intercept."""
+
+    @abstractmethod
+    def fitted_table(self) -> pd.DataFrame:
+        """The fitted rows, as `rows` takes them."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +93,20 @@ class Design:
     n_dropped: int
     factors: dict[str, Labels]  # the fixed factors, so that a message can name a cell
     encoder: Encoder
+    strata: Labels | None = None  # the groups of rows that have a residual variance each
+
+    @property
+    def strata_labels(self) -> list[str]:
+        return [] if self.strata is None else [str(level) for level in self.strata.levels]
+
+    def known_strata(self, labels: Labels, index: pd.Index) -> Ints:
+        """The strata of new rows."""
+        assert self.strata is not None
+        codes = labels.positions_in(self.strata.levels)
+        if (codes < 0).any():
+            found = name_rows(index, codes < 0, labels.values())
+            raise DataError(f"The fit has no residual variance for {found}.")
+        return codes
 
     def own_rows(self) -> Rows:
         """The rows that were fitted."""
@@ -85,7 +114,8 @@ class Design:
             tuple(getattr(t, part) for t in self.terms) for part in ("design", "codes")
         )
         complete = np.ones(len(self.index), bool)
-        return Rows(self.index, complete, self.exog, self.offset, designs, codes)
+        strata = None if self.strata is None else self.strata.codes
+        return Rows(self.index, complete, self.exog, self.offset, designs, codes, strata)
 
     def rows(self, new: NewData) -> Rows:
         """The rows given, or else the fitted ones."""

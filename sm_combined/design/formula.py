@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from sm_combined.errors import FormulaError
 
@@ -54,6 +54,7 @@ class Formula:
     fixed: str
     offsets: tuple[str, ...]
     bars: tuple[Bar, ...]
+    dispersion: str | None = None
 
 
 @lru_cache(maxsize=1024)
@@ -192,6 +193,17 @@ def split_formula(text: str, columns: Collection[object] = ()) -> Formula:
                 raise FormulaError(f"In {term!r}, offset(...) must be a whole term, and not empty.")
             fixed.append(f"{sign or '+'} {term}")
     return Formula(response, " ".join(fixed).removeprefix("+ ") or "1", tuple(offsets), tuple(bars))
+
+
+def right_side(text: Any, what: str, columns: Collection[object]) -> str:
+    """The terms of a one-sided formula such as ``"~ site"``."""
+    if not isinstance(text, str):
+        raise TypeError(f"With a formula, {what} must be one too, such as '~ site'.")
+    *before, (_, terms) = _split(_quote_awkward_names(text, columns), "~")
+    if not terms or any(side for _, side in before):
+        raise FormulaError(f"{what} takes a formula without a response, such as '~ site'.")
+    _refuse_stray_bars(terms)
+    return terms
 
 
 def call_arguments(text: str, function: str) -> tuple[list[str], dict[str, str]] | None:

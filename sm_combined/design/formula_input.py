@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sm_combined.design.formula import Formula, names_in, quote, split_formula
+from sm_combined.design.formula import Formula, names_in, quote, right_side, split_formula
 from sm_combined.design.frame import as_frame, column_of, find_variables, per_row, unknown_column
 from sm_combined.design.matrices import current_engine
 from sm_combined.errors import DataError, FormulaError
@@ -72,11 +72,15 @@ def gather(
     arguments: Mapping[str, Any],
     subset: Any,
     missing: str,
+    dispersion: str | None,
 ) -> FormulaInput:
     """Copy the columns in use, and the variables from ``namespace`` that are not columns."""
     data = as_frame(data)
     formula = _split(text, data)
     pieces = [formula.response, formula.fixed, *formula.offsets, *(b.effects for b in formula.bars)]
+    if dispersion is not None:
+        formula = replace(formula, dispersion=right_side(dispersion, "dispersion", data.columns))
+        pieces.append(str(formula.dispersion))
     roles, context = find_variables(pieces, data, namespace)
     names = [*roles, *(name for bar in formula.bars for name in bar.grouping)]
     names += [value for value in arguments.values() if isinstance(value, str)]

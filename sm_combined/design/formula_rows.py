@@ -89,6 +89,13 @@ class FormulaEncoder(Encoder):
     fixed: Encoding
     random: tuple[TermEncoding, ...]
     coded_numbers: frozenset[str]  # numeric columns that are also used as factors
+    stratifiers: tuple[str, ...]
+
+    def variables(self, name: str) -> set[str]:
+        return set(variables_in([re.sub(r"\[.*?\](?=:|$)", "", name)], self.fitted.columns))
+
+    def fitted_table(self) -> pd.DataFrame:
+        return self.fitted.table
 
     def _column(self, name: str, data: pd.DataFrame) -> Column:
         series, fitted = column_of(data, name), self.fitted.columns[name]
@@ -168,23 +175,32 @@ class FormulaEncoder(Encoder):
             name: self._column(name, data) for name in variables_in(pieces, self.fitted.columns)
         }
         groups = {}
-        for name in (name for term in random for name in term.grouping if new.with_groups):
+        grouped = [term for t, term in enumerate(random) if new.needs_groups(t)]
+        for name in (name for term in grouped for name in term.grouping):
             if name not in data.columns:
                 raise DataError(
                     f"The rows lack the grouping {name!r}. Add that column, or choose effects= "
                     "that need none: 'typical', or for predict() also 'population'."
                 )
             groups[name] = as_labels(column_of(data, name))
+        stratifiers = self.stratifiers if new.with_strata else ()
+        groups |= {name: as_labels(column_of(data, name)) for name in stratifiers}
         given = self._arguments(new, data)
         complete = np.ones(len(data), bool)
         for column in (*columns.values(), *groups.values(), *given.values()):
             complete &= ~is_missing(column)
         frame = Frame(columns, data.index, self.fitted.context).pick(complete)
-        codes = tuple(
-            new.codes(term, cross([groups[n][complete] for n in encoding.grouping]), frame.index)
-            for term, encoding in zip(design.terms, random, strict=True)
-            if new.with_groups
-        )
+        codes = [np.empty(0, np.intp)] * len(random)
+        for t in filter(new.needs_groups, range(len(random))):
+            labels = cross([groups[name][complete] for name in random[t].grouping])
+            codes[t] = new.codes(design.terms[t], labels, frame.index)
         offset = formula_offset(frame, offsets, given, complete)
         designs = tuple(term.matrix(frame) for term in random)
-        return Rows(data.index, complete, self.fixed.matrix(frame), offset, designs, codes)
+        strata = None
+        if stratifiers:
+            strata = design.known_strata(
+                cross([groups[n][complete] for n in stratifiers]), frame.index
+            )
+        return Rows(
+            data.index, complete, self.fixed.matrix(frame), offset, designs, tuple(codes), strata
+        )

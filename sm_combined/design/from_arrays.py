@@ -10,7 +10,14 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats
-from sm_combined.design.columns import Column, as_labels, as_numbers, is_missing, warn_of_case_twins
+from sm_combined.design.columns import (
+    Column,
+    Labels,
+    as_labels,
+    as_numbers,
+    is_missing,
+    warn_of_case_twins,
+)
 from sm_combined.design.design import (
     Design,
     Encoder,
@@ -22,7 +29,13 @@ from sm_combined.design.design import (
 )
 from sm_combined.design.frame import Frame, per_row
 from sm_combined.design.response import Parts, missing_response, read_response
-from sm_combined.design.terms import RandomTerm, cross, require_independent
+from sm_combined.design.terms import (
+    cross,
+    random_term,
+    read_relationships,
+    require_independent,
+    unknown_as_missing,
+)
 from sm_combined.errors import DataError, listing
 from sm_combined.families.base import Family
 from sm_combined.families.times import Exponential
@@ -64,6 +77,19 @@ def _matrix(columns: Mapping[str, Floats], kept: np.ndarray, index: pd.Index) ->
     return matrix
 
 
+def _groupings(groups: Any, index: pd.Index) -> dict[str, Labels]:
+    """One grouping, or one for each column of a table, dict or matrix."""
+    if groups is None:
+        return {}
+    if isinstance(groups, pd.DataFrame | Mapping):
+        columns = {str(name): column for name, column in groups.items()}
+    elif np.ndim(groups) == 2 and np.shape(groups)[1] > 1:
+        columns = {f"group{i}": column for i, column in enumerate(np.asarray(groups).T, 1)}
+    else:
+        columns = {str(getattr(groups, "name", None) or "group"): groups}
+    return {name: as_labels(per_row(column, name, index)) for name, column in columns.items()}
+
+
 def _numbers(
     arguments: Mapping[str, Any], names: tuple[str, ...], index: pd.Index
 ) -> dict[str, Floats]:
@@ -77,6 +103,12 @@ class ArrayEncoder(Encoder):
 
     given: frozenset[str]
     labelled: bool  # whether exog had column names
+
+    def variables(self, name: str) -> set[str]:
+        return {name} - {"const", "Intercept"}
+
+    def fitted_table(self) -> pd.DataFrame:
+        raise TypeError("This needs a model that was built from a formula.")
 
     def _as_fitted(
         self, values: Any, names: tuple[str, ...], what: str, index: pd.Index
@@ -103,7 +135,8 @@ class ArrayEncoder(Encoder):
         index = _row_index([exog, *arguments.values()])
         wanted = {"offset", "exposure"} if new.with_offset else set()
         if design.terms:
-            wanted |= {"exog_re", "groups"} if new.with_groups else {"exog_re"}
+            grouped = any(map(new.needs_groups, range(len(design.terms))))
+            wanted |= {"exog_re", "groups"} if grouped else {"exog_re"}
         for name in sorted(wanted & self.given):
             if arguments.get(name) is None:
                 raise needs(name, ", or effects='population'" if name == "groups" else "")
@@ -115,7 +148,14 @@ class ArrayEncoder(Encoder):
                 arguments["exog_re"], design.terms[0].effects, "exog_re", index
             )
         if "groups" in wanted:
-            groups = [as_labels(per_row(arguments["groups"], "groups", index))]
+            found, names = _groupings(arguments["groups"], index), [t.name for t in design.terms]
+            if len(found) != len(names):
+                raise DataError(f"groups needs a column for each of {listing(names)}.")
+            groups = (
+                [found[name] for name in names] if found.keys() == set(names) else [*found.values()]
+            )
+        if new.with_strata and design.strata is not None:
+            raise DataError("New rows need a formula to say which residual variance they have.")
         everything: list[Column] = [*fixed.values(), *random.values(), *given.values(), *groups]
         kept = ~np.logical_or.reduce([is_missing(column) for column in everything])
         return Rows(
@@ -126,7 +166,10 @@ class ArrayEncoder(Encoder):
                 {name: values[kept] for name, values in given.items()}, index[kept]
             ),
             designs=tuple(_matrix(random, kept, index) for _ in design.terms),
-            codes=tuple(new.codes(design.terms[0], g[kept], index[kept]) for g in groups),
+            codes=tuple(
+                new.codes(t, g[kept], index[kept])
+                for t, g in zip(design.terms, groups, strict=False)
+            ),
         )
 
 
@@ -157,7 +200,12 @@ def _response_parts(
 
 
 def array_design(
-    family: Family, endog: Any, exog: Any, arguments: Mapping[str, Any], missing: str
+    family: Family,
+    endog: Any,
+    exog: Any,
+    arguments: Mapping[str, Any],
+    missing: str,
+    relationships: Any,
 ) -> Design:
     """Check the arrays and drop incomplete rows once. No ``exog`` means an intercept alone."""
     if np.ndim(endog) == 0:
@@ -172,11 +220,15 @@ def array_design(
     random = {"Intercept": np.ones(len(index))}
     if exog_re is not None:
         random = _columns(exog_re, "exog_re", index, "z")
-    name = str(getattr(groups, "name", None) or "group")
-    grouping = {} if groups is None else {name: as_labels(per_row(groups, name, index))}
+    grouping = _groupings(groups, index)
+    related = read_relationships(relationships, list(grouping))
+    grouping = {name: unknown_as_missing(g, related.get(name)) for name, g in grouping.items()}
+    strata = {}
+    if arguments.get("dispersion") is not None:
+        strata["dispersion"] = as_labels(per_row(arguments["dispersion"], "dispersion", index))
 
     response_name = ", ".join(parts.names[part] for part in parts.values if part not in arguments)
-    lacking = {n: is_missing(c) for n, c in (fixed | given | grouping).items()}
+    lacking = {n: is_missing(c) for n, c in (fixed | given | grouping | strata).items()}
     lacking |= {f"exog_re {n}": is_missing(column) for n, column in random.items()}
     lacking[response_name] = missing_response({n: np.isnan(v) for n, v in parts.values.items()})
     kept = complete_rows(lacking, index, missing)
@@ -184,15 +236,12 @@ def array_design(
     response = read_response(family, Parts(values, parts.names, index[kept]))
 
     terms = []
-    for labels in grouping.values():
+    for name, labels in grouping.items():
         labels = cross([labels[kept]])
         warn_of_case_twins(name, labels)
         effects = tuple("Intercept" if effect == "const" else effect for effect in random)
         design = _matrix(random, kept, index)
-        terms.append(
-            RandomTerm(name, labels.codes, labels.levels, design, effects, (len(effects),))
-        )
-        terms[-1].check()
+        terms.append(random_term(name, labels, design, effects, (len(effects),), related.get(name)))
     matrix, names = _matrix(fixed, kept, index), tuple(fixed)
     supplied = frozenset(name for name, value in arguments.items() if value is not None)
     return Design(
@@ -208,4 +257,5 @@ def array_design(
         n_dropped=int((~kept).sum()),
         factors={},
         encoder=ArrayEncoder(supplied, isinstance(exog, pd.DataFrame)),
+        strata=cross([strata["dispersion"][kept]]) if strata else None,
     )

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from sm_combined.arrays import Bools
+from sm_combined.covariance.relationship import Relationship
 from sm_combined.design.columns import (
     Labels,
     as_labels,
@@ -17,7 +19,7 @@ from sm_combined.design.design import (
     Design,
     complete_rows,
 )
-from sm_combined.design.formula import Bar
+from sm_combined.design.formula import Bar, names_in
 from sm_combined.design.formula_input import FormulaInput
 from sm_combined.design.formula_rows import (
     FormulaEncoder,
@@ -39,13 +41,24 @@ from sm_combined.design.response import (
     read_response,
     response_expressions,
 )
-from sm_combined.design.terms import RandomTerm, cross, require_independent
+from sm_combined.design.terms import (
+    RandomTerm,
+    cross,
+    random_term,
+    read_relationships,
+    require_independent,
+    unknown_as_missing,
+)
 from sm_combined.errors import FormulaError
 from sm_combined.families.base import Family
 
 
 def _random_term(
-    bars: list[Bar], frame: Frame, groups: Mapping[str, Labels], engine: str
+    bars: list[Bar],
+    frame: Frame,
+    groups: Mapping[str, Labels],
+    engine: str,
+    related: Mapping[str, Relationship],
 ) -> tuple[RandomTerm, TermEncoding]:
     """One term from all the bars on a grouping, with the intercept first."""
     grouping = bars[0].grouping
@@ -62,20 +75,35 @@ def _random_term(
         names += encoding.names
     blocks.sort(key=lambda block: names[block[0]] != "Intercept")
     order = [column for block in blocks for column in block]
-    labels = cross([groups[name] for name in grouping])
-    term = RandomTerm(
-        name=":".join(grouping),
-        codes=labels.codes,
-        levels=labels.levels,
-        design=np.hstack(matrices)[:, order],
-        effects=tuple(names[column] for column in order),
-        block_sizes=tuple(map(len, blocks)),
+    term = random_term(
+        ":".join(grouping),
+        cross([groups[name] for name in grouping]),
+        np.hstack(matrices)[:, order],
+        tuple(names[column] for column in order),
+        tuple(map(len, blocks)),
+        related.get(":".join(grouping)),
     )
-    term.check()
     return term, TermEncoding(grouping, encodings, order)
 
 
-def formula_design(source: FormulaInput, family: Family) -> Design:
+def _strata_columns(source: FormulaInput) -> tuple[str, ...]:
+    """The factors whose combinations each get a residual variance."""
+    terms = source.formula.dispersion
+    if terms is None:
+        return ()
+    roles = list(names_in(terms))
+    names = tuple(dict.fromkeys(name for name, role in roles if role))
+    numeric = [n for n, role in roles if role == "value" and source.data[n].dtype.kind in "iuf"]
+    additive = len(names) > 1 and ":" not in terms and "*" not in terms
+    if numeric or additive or any(name != "C" for name, role in roles if role is None):
+        raise FormulaError(
+            f"dispersion gives a residual variance to each level of a factor, so {terms!r} must be "
+            "a factor or a combination such as site:year. Write C(x) if its levels are numbers."
+        )
+    return names
+
+
+def formula_design(source: FormulaInput, family: Family, relationships: Any) -> Design:
     """Clean the columns, drop incomplete rows once, and build every matrix."""
     formula, data = source.formula, source.data
     parts = response_expressions(formula.response, family)
@@ -86,6 +114,12 @@ def formula_design(source: FormulaInput, family: Family) -> Design:
     in_design = set(variables_in(predictors, roles))
     columns = {n: read_column(column_of(data, n), r, n in in_design) for n, r in roles.items()}
     groups = {n: as_labels(column_of(data, n)) for bar in formula.bars for n in bar.grouping}
+    stratifiers = _strata_columns(source)
+    groups |= {name: as_labels(column_of(data, name)) for name in stratifiers}
+    related = read_relationships(relationships, [":".join(bar.grouping) for bar in formula.bars])
+    groups = {
+        name: unknown_as_missing(labels, related.get(name)) for name, labels in groups.items()
+    }
     given = read_arguments(source.arguments, data)
 
     def lacks(piece: str) -> Bools:
@@ -109,7 +143,9 @@ def formula_design(source: FormulaInput, family: Family) -> Design:
     by_grouping: dict[frozenset[str], list[Bar]] = {}
     for bar in formula.bars:
         by_grouping.setdefault(frozenset(bar.grouping), []).append(bar)
-    random = [_random_term(bars, frame, groups, source.engine) for bars in by_grouping.values()]
+    random = [
+        _random_term(bars, frame, groups, source.engine, related) for bars in by_grouping.values()
+    ]
     coded = frozenset(name for name, used in roles.items() if "factor" in used)
     return Design(
         response=response,
@@ -123,5 +159,8 @@ def formula_design(source: FormulaInput, family: Family) -> Design:
         index=frame.index,
         n_dropped=len(data) - len(frame.index),
         factors=factors,
-        encoder=FormulaEncoder(source, frame, fixed, tuple(pair[1] for pair in random), coded),
+        encoder=FormulaEncoder(
+            source, frame, fixed, tuple(pair[1] for pair in random), coded, stratifiers
+        ),
+        strata=cross([groups[name] for name in stratifiers]) if stratifiers else None,
     )

@@ -14,6 +14,7 @@ from sm_combined.design.formula import call_arguments
 from sm_combined.errors import DataError, FormulaError
 from sm_combined.families.base import Family, Response
 from sm_combined.families.counts import Counts, Poisson
+from sm_combined.families.gaussian import Gaussian, Measurements
 from sm_combined.families.times import Exponential, Times
 
 #: Beyond this, rounding takes more from the log-likelihood than the integration may.
@@ -132,7 +133,16 @@ def _times(parts: Parts) -> Times:
     return times
 
 
-_READERS: dict[type, Callable[[Parts], Response]] = {Poisson: _counts, Exponential: _times}
+def _measurements(parts: Parts) -> Measurements:
+    parts.refuse("y", ~np.isfinite(parts.values["y"]), "be finite")
+    return Measurements(parts.values["y"])
+
+
+_READERS: dict[type, Callable[[Parts], Response]] = {
+    Poisson: _counts,
+    Exponential: _times,
+    Gaussian: _measurements,
+}
 
 
 def read_response(family: Family, parts: Parts) -> Response:

@@ -12,9 +12,10 @@ from itertools import combinations
 import numpy as np
 
 from sm_combined.arrays import Bools, Floats
-from sm_combined.design.columns import name_rows, plain_label
+from sm_combined.design.columns import name_rows
 from sm_combined.design.design import Design
 from sm_combined.errors import listing
+from sm_combined.labels import plain_label
 
 _NEGLIGIBLE = 1e-6  # on the scale of orthonormal columns
 

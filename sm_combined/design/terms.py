@@ -1,32 +1,106 @@
-"""Random terms: a grouping, the effects that vary over it, and whether data can tell them apart."""
+"""Random terms: a grouping, the effects that vary over it, and how its levels are related."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.covariance.blocks import BlockCovariance
-from sm_combined.design.columns import Labels, plain_label
+from sm_combined.covariance.relationship import DenseRelationship, Relationship
+from sm_combined.design.columns import Labels
 from sm_combined.errors import DataError, FormulaError, listing
+from sm_combined.labels import match_labels, plain_label
 from sm_combined.linalg.whitening import first_dependence, triangular_factor
 
 
 def cross(factors: Sequence[Labels]) -> Labels:
     """The combinations that occur, labelled ``a:b``. One factor keeps its own labels."""
-    codes, cells = factors[0].codes, [(plain_label(level),) for level in factors[0].levels]
-    for factor in factors[1:]:
-        count = len(factor.levels)
-        found, codes = np.unique(codes * count + factor.codes, return_inverse=True)
-        cells = [(*cells[i // count], plain_label(factor.levels[i % count])) for i in found]
-    if len(factors) == 1:
-        return Labels(codes, [cell[0] for cell in cells])
-    escaped = ([str(label).replace(":", "\\:") for label in cell] for cell in cells)
-    return Labels(codes, [":".join(cell) for cell in escaped])
+    first, *others = factors
+    if not others:
+        return Labels(first.codes, [plain_label(level) for level in first.levels])
+
+    def texts(factor: Labels) -> list[str]:
+        return [str(plain_label(level)).replace(":", "\\:") for level in factor.levels]
+
+    codes, names = first.codes, texts(first)
+    for factor in others:
+        count, ends = len(factor.levels), texts(factor)
+        codes, found = pd.factorize(codes * count + factor.codes, sort=True)
+        names = [f"{names[i // count]}:{ends[i % count]}" for i in found.tolist()]
+    return Labels(codes, names)
+
+
+def refines(fine: Ints, coarse: Ints) -> bool:
+    """Whether rows with the same first code always have the same second one."""
+    partner = np.zeros(fine.max() + 1, np.intp)
+    partner[fine] = coarse
+    return np.array_equal(partner[fine], coarse)
+
+
+def read_relationships(given: Any, groupings: Sequence[str]) -> dict[str, Relationship]:
+    """Check the ``relationships`` argument against the names of the random terms."""
+    if not isinstance(given, Mapping):
+        raise TypeError("relationships must be a dict, such as {'animal': Pedigree(frame)}.")
+    if stray := [name for name in given if name not in groupings]:
+        raise FormulaError(
+            f"relationships has {listing(stray)}, but the random terms are grouped by "
+            f"{listing(groupings) or 'nothing'}. Add a term such as (1|{stray[0]})."
+        )
+    read: dict[int, Relationship] = {}
+    for name, value in given.items():
+        if not isinstance(value, Relationship | pd.DataFrame):
+            raise DataError(
+                f"The relationships of {name!r} must be a Pedigree, or a DataFrame with the "
+                f"individuals as its index and columns, not {type(value).__name__}."
+            )
+        if id(value) not in read:
+            is_frame = isinstance(value, pd.DataFrame)
+            read[id(value)] = DenseRelationship(value, name) if is_frame else value
+    return {name: read[id(value)] for name, value in given.items()}
+
+
+def unknown_as_missing(labels: Labels, relationship: Relationship | None) -> Labels:
+    """A dam written as 0 is missing, like one written as NaN."""
+    if relationship is None:
+        return labels
+    unknown = [i for i, level in enumerate(labels.levels) if relationship.means_unknown(level)]
+    if not unknown:
+        return labels
+    absent = match_labels([labels.levels[i] for i in unknown], relationship.labels) < 0
+    return Labels(
+        np.where(np.isin(labels.codes, np.array(unknown)[absent]), -1, labels.codes), labels.levels
+    )
+
+
+def random_term(
+    name: str,
+    labels: Labels,
+    design: Floats,
+    effects: tuple[str, ...],
+    block_sizes: tuple[int, ...],
+    relationship: Relationship | None,
+) -> RandomTerm:
+    """A checked term. With a relationship, its levels are all the individuals in that."""
+    codes, levels = labels.codes, labels.levels
+    if relationship is not None:
+        positions = match_labels(levels, relationship.labels)
+        if (positions < 0).any():
+            lacking = listing(level for level, at in zip(levels, positions, strict=True) if at < 0)
+            raise DataError(
+                f"Column {name!r} has records of {lacking}, which the {relationship.kind} lacks. "
+                f"It has {listing(relationship.labels)}. Add them, or remove their records."
+            )
+        codes, levels = positions[codes], relationship.labels
+        relationship = None if relationship.is_identity else relationship
+    term = RandomTerm(name, codes, levels, design, effects, block_sizes, relationship)
+    term.check()
+    return term
 
 
 def require_independent(matrix: Floats, names: Sequence[str], what: str) -> Floats:
@@ -56,6 +130,21 @@ class RandomTerm:
     design: Floats
     effects: tuple[str, ...]
     block_sizes: tuple[int, ...]  # effects are correlated within a block only
+    relationship: Relationship | None
+
+    @cached_property
+    def sizes(self) -> Ints:
+        """The number of records of each level."""
+        return np.bincount(self.codes, minlength=len(self.levels))
+
+    @cached_property
+    def n_recorded(self) -> int:
+        """The number of levels that have records."""
+        return int(np.count_nonzero(self.sizes))
+
+    def determines(self, other: RandomTerm) -> bool:
+        """Whether rows that share a level of this term always share one of the other."""
+        return refines(self.codes, other.codes)
 
     @cached_property
     def covariance(self) -> BlockCovariance:
@@ -74,10 +163,10 @@ class RandomTerm:
         return list(map(name, self.covariance.rows, self.covariance.columns))
 
     def check(self) -> None:
-        """Refuse a term whose variances and covariances the data cannot determine."""
-        if len(self.levels) < 2:
+        """Refuse a term with one group, or with effects that repeat each other."""
+        if self.n_recorded < 2:
             raise DataError(
-                f"The grouping {self.name!r} has only one level, {listing(self.levels)}, so its "
+                f"The grouping {self.name!r} has only one level, {self.levels[self.codes[0]]!r}, so its "
                 "variance cannot be estimated. Add groups, or remove the random term."
             )
         if len(set(self.effects)) < len(self.effects):
@@ -92,23 +181,3 @@ class RandomTerm:
         for start, stop in zip(ends - self.block_sizes, ends, strict=True):
             what = f"random effects of {self.name!r}"
             require_independent(self.design[:, start:stop], self.effects[start:stop], what)
-        self._check_identified()
-
-    def _check_identified(self) -> None:
-        # The parameters act only through Z D Z' within groups, so their images must be independent.
-        covariance = self.covariance
-        columns = (self.design @ covariance.whiten).T
-        sums = np.array([[np.bincount(self.codes, a * b) for a in columns] for b in columns])
-        images = np.einsum(
-            "rij,jkg->rikg", covariance.basis + covariance.basis.swapaxes(1, 2), sums
-        )
-        gram = np.einsum("rijg,sjig->rs", images, images)
-        scale = np.sqrt(gram.diagonal().clip(1e-300))
-        values = np.linalg.eigvalsh(gram / np.outer(scale, scale))
-        if values[0] < 1e-12 or scale.min() < 1e-9 * scale.max():
-            raise DataError(
-                "The data cannot separate the variances and covariances of "
-                f"{listing(self.effects)} over {self.name!r}. This happens when an effect does not "
-                "vary within groups. Remove it from the random term, or give each of its levels a "
-                f"variance with (0 + factor||{self.name})."
-            )

@@ -15,6 +15,7 @@ from sm_combined.estimation.coordinates import Coordinates
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.search import Optimum
 from sm_combined.families.base import Family, Shapes
+from sm_combined.likelihood.base import Posterior
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,8 @@ class Fit:
 
     @property
     def n_subjects(self) -> int:
-        """Independent units: groups, or rows if there is no normal effect."""
-        return len(self.design.terms[0].levels) if self.design.terms else self.problem.n_rows
+        """The groups of the first random term, as in SAS, or the rows if there is none."""
+        return self.design.terms[0].n_recorded if self.design.terms else self.problem.n_rows
 
     @property
     def df(self) -> int:
@@ -79,8 +80,7 @@ class Fit:
     @property
     def code(self) -> str:
         """The thesis's name for the sub-model, such as ``PG-``."""
-        gamma, normal = self.family.overdispersion, bool(self.design.terms)
-        return self.family.name[0] + ("G" if gamma else "-") + ("N" if normal else "-")
+        return self.family.code(bool(self.design.terms))
 
     def require_maximum(self, wanted: str) -> None:
         """Refuse a number that would rest on a point that is no estimate."""
@@ -107,14 +107,19 @@ class Fit:
         parts = [np.einsum("ij,ij->i", part, part) for part in self.loadings(rows, point)]
         return np.array(parts).reshape(len(parts), rows.offset.size)
 
-    @property
-    def modes(self) -> list[Floats]:
-        """For each term, the conditional modes of its standard normal effects, by level."""
-        return [self.optimum.state.evaluation.modes.T for _ in self.design.terms]
+    def shapes_at(self, rows: Rows, point: Floats | None = None) -> Shapes:
+        """The shapes, with a residual variance for each row if they differ."""
+        shapes = self.shapes if point is None else self.coordinates.shapes(point)
+        return shapes if rows.strata is None else shapes._replace(v=shapes.v[rows.strata])
+
+    @cached_property
+    def posterior(self) -> Posterior:
+        return self.problem.likelihood.posterior(self.optimum.state.evaluation)
 
     def conditional_part(self, rows: Rows) -> Floats:
         """The predictor with each group's effects at their modes."""
         eta = self.fixed_part(rows)
-        for loading, modes, codes in zip(self.loadings(rows), self.modes, rows.codes, strict=True):
-            eta += np.einsum("ij,ij->i", loading, modes[codes])
+        for t, term in enumerate(self.design.terms):
+            effects = self.posterior.terms[t].modes @ term.covariance.whiten.T
+            eta += np.einsum("ij,ij->i", rows.designs[t], effects[rows.codes[t]])
         return eta

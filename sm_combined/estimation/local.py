@@ -28,13 +28,24 @@ class Peak:
 def _vanishing(problem: Problem, state: State, free: Bools) -> Bools:
     """The roots, and the entries of L below them, that are as good as zero."""
     coordinates, point = problem.coordinates, state.point
-    negligible = free & (point**2 * abs(state.hessian.diagonal()) < 1e-7) & (abs(point) < 1e-2)
+    small = abs(point) < 1e-2 * problem.setting.unit
+    negligible = free & small & (point**2 * abs(state.hessian.diagonal()) < 1e-7)
     vanishing = negligible & coordinates.is_root
     for span in coordinates.spans:
         covariance = span.term.covariance
         pivots = (vanishing | (point == 0))[span.at][covariance.is_variance]
         vanishing[span.at] |= negligible[span.at] & pivots[covariance.columns]
     return vanishing
+
+
+def _settle(problem: Problem, state: State, free: Bools) -> tuple[State, Bools] | None:
+    """The same peak with its vanishing coordinates at zero; None if it has none."""
+    vanishing = _vanishing(problem, state, free)
+    if not vanishing.any():
+        return None
+    edge = problem.state(np.where(vanishing, 0, state.point), state.points, state, state.is_exact)
+    is_level = edge.value >= state.value - 1e-6 - problem.rounding_error
+    return (edge, free & ~vanishing) if is_level else None
 
 
 def local_maximum(
@@ -45,40 +56,41 @@ def local_maximum(
     effort: Effort,
     halt: Halt = lambda state: False,
     points: int | None = None,
-    tolerance: float | None = None,
+    scouting: bool = False,
 ) -> Peak:
-    """Maximise over the ``free`` coordinates, giving up as soon as ``halt`` says so."""
+    """Maximise over the ``free`` coordinates, giving up as soon as ``halt`` says so.
+
+    A ``scouting`` climb wants only the height, so it stops sooner and needs no exact Hessian.
+    """
     # Standard errors shrink with the data, so this is a fixed accuracy of the estimates.
-    tolerance = tolerance or min(1e-13 * max(problem.n_rows, 100), 1e-7)
+    tolerance = 1e-8 if scouting else min(1e-13 * max(problem.n_rows, 100), 1e-7)
     state = problem.state(start, points or first_points(problem, rule))
-    rough = points is None and bool(problem.design.terms) and is_large(problem) and rule.points != 1
-    reviewed_at, error, rough_tolerance = None, np.nan, 1.0
+    can_add_points = problem.likelihood.dimensions and rule.points != 1
+    # A rough stage uses fewer points than are needed, and so a loose tolerance.
+    rough = 1.0 if points is None and can_add_points and is_large(problem) else 0.0
+    reviewed_at, error = None, np.nan
     while state.value > -np.inf:
         stretch = Effort(min(_STEPS_PER_REVIEW, effort.allowed - effort.taken))
-        state = climb(problem, state, free, rough_tolerance if rough else tolerance, stretch, halt)
+        state = climb(problem, state, free, rough or tolerance, stretch, halt)
         effort.taken += stretch.taken
         paused = stretch.taken == _STEPS_PER_REVIEW
         if halt(state):
             return Peak(state, free, error, halted=True)
         point, needed = state.point, state.points
-        moved = np.inf if reviewed_at is None else abs(point - reviewed_at).max()
-        if moved > 0.02:
+        if reviewed_at is None or abs(point - reviewed_at).max() > 0.02:
             needed, error = choose_points(problem, rule, point, state.evaluation, state.points)
             reviewed_at = point
         if rough and is_costly(problem, needed) and needed > 5 > state.points:
-            state, reviewed_at = problem.state(point, 5, state), None  # a cheaper stage first
-            rough_tolerance = 1e-4
+            state, reviewed_at, rough = problem.state(point, 5, state), None, 1e-4
         elif needed > state.points or rough:
             if rough and not paused and effort.taken < effort.allowed and free.any():
                 model = Quadratic(problem, state, free)
                 point = point + model.is_concave * model.step(0.1)[0]
-            state, rough = problem.state(point, needed, state), False
+            state, rough = problem.state(point, needed, state), 0.0
+        elif not paused and (edge := _settle(problem, state, free)) is not None:
+            state, free = edge
+        elif not state.is_exact and (paused or not scouting):
+            state = problem.state(point, state.points, state, exact=True)
         elif not paused:
-            vanishing = _vanishing(problem, state, free)
-            if not vanishing.any():
-                break
-            edge = problem.state(np.where(vanishing, 0, point), state.points, state)
-            if edge.value < state.value - 1e-6 - problem.rounding_error:
-                break
-            state, free = edge, free & ~vanishing
+            break
     return Peak(state, free, error)

@@ -83,7 +83,7 @@ def climb(
             break
         step, length, promised = model.step(radius)
         effort.taken += 1
-        trial = problem.state(state.point + step, state.points, state)
+        trial = problem.state(state.point + step, state.points, state, state.is_exact)
         gain = trial.value - state.value
         if promised < 10 * noise:  # the value cannot judge so small a step, but the gradient can
             following = Quadratic(problem, trial, free)

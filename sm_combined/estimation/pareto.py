@@ -67,7 +67,7 @@ def _walk(problem: Problem, rule: Rule, start: Floats, free: Bools, best: float)
             points = 1
         elif k > _LAST_WITH_NORMAL_EFFECT:
             return
-        peak = local_maximum(problem, rule, start, free, Effort(60), out_of_reach, points, 1e-8)
+        peak = local_maximum(problem, rule, start, free, Effort(60), out_of_reach, points, True)
         if peak.state.value == -np.inf or (_unresolved(peak) and not peak.halted):
             return
         yield peak

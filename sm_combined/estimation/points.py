@@ -9,23 +9,26 @@ import numpy as np
 
 from sm_combined.arrays import Floats
 from sm_combined.estimation.problem import Problem
-from sm_combined.likelihood.marginal import MOST_GROUP_CELLS, Evaluation
+from sm_combined.likelihood.base import Evaluation
 
 _LADDER = (3, 5, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 225, 341, 511, 767, 1151, 1727, 2591)
 # Costs are rows times nodes. Below the first, the overhead of a call is most of its time.
 _CHEAP, _SENSIBLE = 3e4, 1e8
 _MOST_NODES = 2e4
+#: A group is integrated in one piece, which takes up to 150 bytes for each row and node.
+MOST_GROUP_CELLS = 2e7
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A fixed number of points, or None for as many as it takes.
+    """How to integrate: "auto", "quad" or "ep", with fixed points or as many as it takes.
 
-    A ``thrifty`` rule with several effects stops adding points when they cost too much.
+    Laplace's method is "quad" with one point. With several effects "auto" stops adding points when
+    they cost too much.
     """
 
+    method: str = "auto"
     points: int | None = None
-    thrifty: bool = True
 
 
 class Choice(NamedTuple):
@@ -53,8 +56,15 @@ def rule_for(problem: Problem, method: str, points: int | None) -> Rule:
         raise ValueError(f"n_points must be a whole number from 1 to 5000, not {points!r}.")
     if method == "laplace" and points not in (None, 1):
         raise ValueError(f"Laplace's method has one point. For {points}, pass method='quad'.")
-    if method == "laplace" or points == 1:
-        return Rule(1)
+    if method == "ep" and points is not None:
+        raise ValueError("Expectation propagation takes no n_points.")
+    if method in ("laplace", "ep") or points == 1:
+        return Rule("ep") if method == "ep" else Rule("quad", 1)
+    if problem.design.terms and not problem.likelihood.dimensions and (points or method == "quad"):
+        raise ValueError(
+            "Quadrature needs one grouping factor, or two nested random intercepts, without "
+            "relationships. For this model leave the method at 'auto', or pass 'laplace' or 'ep'."
+        )
     least = points or (3 if method == "quad" else 1)
     if not fits_in_memory(problem, least):
         likelihood = problem.likelihood
@@ -63,16 +73,17 @@ def rule_for(problem: Problem, method: str, points: int | None) -> Rule:
             f"{likelihood.largest_group} rows, pass the limit of {MOST_GROUP_CELLS:.0e} rows times "
             "nodes. Use fewer points, or method='laplace'."
         )
-    return Rule(points and int(points), thrifty=method != "quad")
+    return Rule("quad" if points or method == "quad" else "auto", points and int(points))
 
 
 def _cost(problem: Problem, points: int) -> float:
-    return problem.n_rows * float(points) ** problem.likelihood.dimensions
+    likelihood = problem.likelihood
+    return problem.n_rows * float(points) ** likelihood.dimensions * likelihood.dearness
 
 
 def _ladder(problem: Problem, rule: Rule, slack: float = 1.0) -> list[int]:
     dimensions, limit = problem.likelihood.dimensions, np.inf
-    if rule.thrifty and dimensions > 1:
+    if rule.method == "auto" and dimensions > 1:
         limit = slack * min(_SENSIBLE, _MOST_NODES * problem.n_rows)
     return [n for n in _LADDER if fits_in_memory(problem, n) and _cost(problem, n) <= limit]
 
@@ -89,7 +100,7 @@ def is_large(problem: Problem) -> bool:
 
 def first_points(problem: Problem, rule: Rule) -> int:
     """The number of points with which to set out."""
-    if not problem.design.terms or is_large(problem):
+    if not problem.likelihood.dimensions or is_large(problem):
         return 1
     return rule.points or max(n for n in (5, 7, 9) if _cost(problem, n) <= _CHEAP)
 
@@ -101,10 +112,10 @@ def choose_points(
 
     If ``near`` is the evaluation at this very point by ``known`` points, the search starts there.
     """
-    if not problem.design.terms:
+    if not problem.design.terms or problem.is_gaussian:
         return Choice(1, 0.0)
-    if rule.points is not None:
-        return Choice(rule.points, np.nan)
+    if rule.points is not None or not problem.likelihood.dimensions:
+        return Choice(rule.points or 1, np.nan)
     if not point[problem.coordinates.random].any():
         return Choice(max(known, 1), 0.0)
     # A rung that only checks another needs no derivatives, so it may be dearer.

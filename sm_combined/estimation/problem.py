@@ -2,17 +2,27 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
 from sm_combined.arrays import Floats
 from sm_combined.design.design import Design
 from sm_combined.design.separation import find_separation
+from sm_combined.errors import DataError
 from sm_combined.estimation.coordinates import Coordinates
 from sm_combined.families.base import Family
-from sm_combined.likelihood.marginal import Evaluation, Grouping, MarginalLikelihood
+from sm_combined.families.gaussian import Gaussian
+from sm_combined.likelihood.base import Detail, Evaluation, Likelihood, Setting
+from sm_combined.likelihood.gaussian import GaussianLikelihood
+from sm_combined.likelihood.grouped import GroupedLikelihood
+from sm_combined.likelihood.laplace import SparseLaplace
+from sm_combined.likelihood.nested import NestedQuadrature, nesting
+from sm_combined.likelihood.propagation import Propagation
+from sm_combined.likelihood.system import MixedSystem
 from sm_combined.linalg.whitening import invert_triangular
 
 
@@ -27,27 +37,53 @@ class State:
     hessian: Floats
     evaluation: Evaluation
 
+    @property
+    def is_exact(self) -> bool:
+        """Whether the Hessian is the true one, and not only a guide."""
+        return self.evaluation.detail == Detail.EXACT
+
 
 class Problem:
-    """What is to be maximised."""
+    """What is to be maximised.
 
-    def __init__(self, family: Family, design: Design) -> None:
-        self.family, self.design = family, design
-        self.n_rows = len(design.index)
+    ``criterion`` is "ml", or "reml" for a Gaussian model, or "ep" for expectation propagation.
+    Problems with the same random terms can share a ``system``, so that it is ordered only once.
+    """
+
+    def __init__(
+        self, family: Family, design: Design, system: Callable[[], MixedSystem] | None = None
+    ) -> None:
+        self.family, self.design, self.criterion = family, design, "ml"
+        self.system = system or cache(lambda: MixedSystem(design.terms))
+        self.n_rows, self.is_gaussian = len(design.index), isinstance(family, Gaussian)
         whiten = invert_triangular(design.exog_factor)
         self.separation = find_separation(design, whiten)
         self._whiten = whiten if self.separation is None else whiten @ self.separation.rotation
         covariate = family.shape_covariate(design.response)
         tilt = np.zeros(len(whiten)) if covariate is None else self.project(covariate)
         self.centre = self.predictor(tilt)
-        self.coordinates = Coordinates(
-            design.exog_names, self._whiten, tilt, family.symbols, design.terms
-        )
+        self.setting = Setting(family, design, self._whiten, self.centre, self._unit())
+        self.coordinates = Coordinates(self.setting, tilt)
         #: False for the coordinates that have no finite optimum, and are held far out.
         self.finite = np.ones(self.coordinates.size, bool)
         if self.separation is not None:
             self.finite[len(whiten) - self.separation.count : len(whiten)] = False
-        self.rounding_error = family.rounding_error(design.response)
+        self.rounding_error = family.rounding_error(design.response) + sum(
+            term.relationship.rounding_error for term in design.terms if term.relationship
+        )
+
+    def _unit(self) -> float:
+        if not self.is_gaussian:
+            return 1.0
+        y = self.design.response.recorded
+        errors = y + self.centre - self.design.offset
+        unit = float(np.sqrt(np.mean((errors - self.predictor(self.project(errors))) ** 2)))
+        if unit <= 1e-13 * abs(y).max():
+            raise DataError(
+                f"The fixed effects fit {self.design.response_name!r} exactly, so there is no "
+                "variance to estimate. Check that it varies, and is not among the terms."
+            )
+        return unit
 
     def project(self, values: Floats) -> Floats:
         """The least-squares coefficients of these values on the orthonormal design."""
@@ -57,39 +93,44 @@ class Problem:
         """The orthonormal design times these coefficients."""
         return self.design.exog @ (self._whiten @ coefficients)
 
+    def using(self, criterion: str) -> Problem:
+        """The same problem under another criterion."""
+        if criterion == self.criterion:
+            return self
+        other = copy.copy(self)
+        other.criterion = criterion
+        other.__dict__.pop("likelihood", None)
+        return other
+
     @cached_property
-    def likelihood(self) -> MarginalLikelihood:
-        design, grouping = self.design, None
-        if design.terms:
-            (term,) = design.terms
-            grouping = Grouping(term.codes, term.design, term.covariance)
-        return MarginalLikelihood(
-            self.family,
-            design.response,
-            design.exog,
-            self._whiten,
-            design.offset,
-            self.centre,
-            grouping,
-        )
+    def likelihood(self) -> Likelihood:
+        setting, terms = self.setting, self.design.terms
+        if self.is_gaussian:
+            return GaussianLikelihood(setting, self.system(), self.criterion == "reml")
+        if self.criterion == "ep" and terms:
+            return Propagation(setting, self.system())
+        if len(terms) <= 1 and not any(term.relationship for term in terms):
+            return GroupedLikelihood(setting)
+        if (positions := nesting(terms)) is not None:
+            return NestedQuadrature(setting, self.system(), positions)
+        return SparseLaplace(setting, self.system())
 
     def values(self, point: Floats, points: int, near: Evaluation | None = None) -> Evaluation:
         """The log-likelihood without derivatives."""
-        return self.likelihood.evaluate(self.coordinates.squared(point), points, False, near)
+        return self.likelihood.evaluate(self.coordinates.squared(point), points, Detail.VALUE, near)
 
-    def state(self, point: Floats, points: int, near: State | None = None) -> State:
-        """The log-likelihood with its gradient and Hessian."""
-        params = self.coordinates.squared(point)
+    def state(
+        self, point: Floats, points: int, near: State | None = None, exact: bool = False
+    ) -> State:
+        """The log-likelihood with its gradient and a Hessian, which may be ``exact`` unasked."""
+        params, detail = self.coordinates.squared(point), Detail.EXACT if exact else Detail.GUIDE
         evaluation = self.likelihood.evaluate(
-            params, points, True, near.evaluation if near else None
+            params, points, detail, near.evaluation if near else None
         )
         value = evaluation.value
         if value == -np.inf:
             return State(point, points, value, np.zeros(point.size), np.diag(0 * point), evaluation)
-        gradient, hessian = evaluation.scores.sum(axis=1), evaluation.hessian.copy()
-        if (k := self.coordinates.position.get("k")) is not None:
-            hessian[k] *= 2 * point[k]
-            hessian[:, k] *= 2 * point[k]
-            hessian[k, k] += 2 * gradient[k]
-            gradient[k] *= 2 * point[k]
-        return State(point, points, value, gradient, hessian, evaluation)
+        is_squared, gradient = self.coordinates.is_squared, evaluation.scores.sum(axis=1)
+        slopes = self.coordinates.squaring_slopes(point)
+        hessian = evaluation.hessian * slopes * slopes[:, None] + np.diag(2 * gradient * is_squared)
+        return State(point, points, value, gradient * slopes, hessian, evaluation)

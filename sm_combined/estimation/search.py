@@ -44,18 +44,23 @@ def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Float
     interior = model.is_concave and peak.free[roots].all()
     if interior and (point**2 > 36 * model.covariance().diagonal())[roots].all():
         return
-    if is_large(problem) and len(peak.state.evaluation.values) > 200:
+    if problem.is_gaussian and interior:
         return
-    is_gamma = coordinates.mask("k")
-    is_normal = np.zeros(point.size, bool)
-    is_normal[coordinates.random] = True
+    if problem.likelihood.by_unit:
+        if is_large(problem) and len(peak.state.evaluation.values) > 200:
+            return
+    elif problem.n_rows > 1000:
+        return
+    parts = [coordinates.mask("k")]
+    for span in coordinates.spans:
+        parts.append(np.zeros(point.size, bool))
+        parts[-1][span.at] = True
+    shrunk = np.where(np.any(parts, axis=0), 0.05 * start, start)
     total = np.sqrt(max((start[roots] ** 2).sum(), (point[roots] ** 2).sum()))
-    for large, small in ((is_gamma, is_normal), (is_normal, is_gamma)):
-        if large.any():
-            rival = np.where(small, 0.05 * start, start)
-            rival[large & roots] = 2 * total
-            yield rival
-    yield np.where(is_gamma | is_normal, 0.05 * start, start)
+    for part in filter(np.any, parts):
+        yield np.where(part, np.where(roots, 2 * total, 0), shrunk)
+    if not problem.is_gaussian:
+        yield shrunk
 
 
 def _better(
@@ -63,8 +68,10 @@ def _better(
 ) -> Peak:
     """The higher of this peak and the one above a rival start."""
     points, margin = peak.state.points, 1e-4 + problem.rounding_error
-    if is_costly(problem, points):  # scout with a short rule, and go on only from somewhere new
-        scout = local_maximum(problem, Rule(3), rival, problem.finite, effort, halt).state
+    costly = is_costly(problem, points)
+    if costly or not problem.likelihood.by_unit:  # scout, and go on only from somewhere new
+        short = Rule("quad", 3 if costly else points)
+        scout = local_maximum(problem, short, rival, problem.finite, effort, halt, None, True).state
         rival = scout.point
         if problem.values(rival, points, scout.evaluation).value < peak.state.value + margin:
             return peak
@@ -79,20 +86,26 @@ def record(
     model = Quadratic(problem, peak.state, peak.free)
     usable = model.is_concave and (failure is None or problem.separation is not None)
     covariance = model.covariance() if usable else np.full((peak.free.size,) * 2, np.nan)
+    if problem.is_gaussian and usable:  # as in lme4 and SAS: (X'V^-1 X)^-1, apart from the rest
+        fixed = problem.coordinates.fixed
+        covariance[fixed] = covariance[:, fixed] = 0
+        covariance[fixed, fixed] = np.linalg.inv(-peak.state.hessian[fixed, fixed])
     return Optimum(
         rule, peak.state, peak.free, covariance, peak.integration_error, iterations, failure
     )
 
 
-def maximise(problem: Problem, rule: Rule, start: Floats | None, most_steps: int) -> Optimum:
-    """Climb from ``start`` or our own guess, then look wherever a higher maximum may be."""
+def maximise(
+    problem: Problem, rule: Rule, start: Floats | None, most_steps: int, thorough: bool = True
+) -> Optimum:
+    """Climb from ``start`` or our own guess, and if ``thorough`` wherever else may be higher."""
     guess = place_separated(problem, starting_point(problem))
     halt = past(problem, ON_THE_RIDGE if has_ridge(problem) else np.inf)
     effort = Effort(most_steps)
     origin = guess if start is None else place_separated(problem, start)
     peak = local_maximum(problem, rule, origin, problem.finite, effort, halt)
     out_of_steps = effort.taken >= most_steps
-    if not out_of_steps:
+    if thorough and not out_of_steps:
         rivals = [] if start is None else [guess]
         if peak.state.value > -np.inf and not peak.halted:
             rivals += _rival_starts(problem, peak, guess)
@@ -103,4 +116,5 @@ def maximise(problem: Problem, rule: Rule, start: Floats | None, most_steps: int
             peak, at_limit = search_ridge(problem, rule, peak, guess)
             if at_limit:
                 return record(problem, rule, peak, effort.taken, PARETO_LIMIT)
-    return record(problem, rule, peak, effort.taken, diagnose(problem, peak, out_of_steps))
+    failure = PARETO_LIMIT if peak.halted else diagnose(problem, peak, out_of_steps)
+    return record(problem, rule, peak, effort.taken, failure)

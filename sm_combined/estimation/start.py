@@ -10,21 +10,37 @@ _FAR_OUT = 40.0
 
 
 def starting_point(problem: Problem) -> Floats:
-    """A point inside the range, usually within a few Newton steps of the optimum."""
+    """A point inside the range, usually within a few Newton steps of the optimum.
+
+    Terms are taken from the coarsest to the finest, each on what the earlier ones leave.
+    """
     design, family, coordinates = problem.design, problem.family, problem.coordinates
-    point = np.zeros(coordinates.size)
+    point, rows = np.zeros(coordinates.size), problem.n_rows
     fixed = problem.project(family.crude_predictor(design.response) - design.offset)
-    eta = problem.predictor(fixed) + design.offset
-    groups = design.terms[0].codes if design.terms else np.zeros(problem.n_rows, np.intp)
-    guess = family.guess(design.response, problem.centre, eta, groups)
-    point[coordinates.fixed] = fixed + guess.effects.mean() * problem.project(np.ones(eta.size))
-    point[coordinates.mask("r")] = guess.shapes.r
-    point[coordinates.mask("k")] = np.sqrt(guess.shapes.k)
-    noise = guess.sampling_variances.mean()
-    deviation = np.sqrt(max(guess.effects.var() - 0.7 * noise, 0.3 * noise))
-    for span in coordinates.spans:
-        covariance = span.term.covariance
-        point[span.at] = covariance.is_variance * np.where(covariance.rows, 0.5, 1.0) * deviation
+    eta, level, guess = problem.predictor(fixed) + design.offset, 0.0, None
+    spans = sorted(coordinates.spans, key=lambda span: span.term.n_recorded)
+    replicated = [span for span in spans if 1.5 * span.term.n_recorded <= rows]
+    for span in replicated:
+        groups = (np.cumsum(span.term.sizes > 0) - 1)[span.term.codes]
+        guess = family.guess(design.response, problem.centre, eta, groups)
+        mean, spread, noise = guess.effects.mean(), guess.effects.var(), guess.sampling_variances
+        variance = max(spread - 0.7 * noise.mean(), 0.3 * noise.mean())
+        point[span.at] = span.term.covariance.start(np.sqrt(variance))
+        level += mean
+        if span is not replicated[-1]:
+            eta += (mean + (guess.effects - mean) * variance / (variance + noise))[groups]
+    if guess is None:
+        guess = family.guess(design.response, problem.centre, eta, np.zeros(rows, np.intp))
+        level = guess.effects.mean()
+    # Terms with one record to a level take a share of what is left within groups.
+    shapes, single = guess.shapes, spans[len(replicated) :]
+    within = shapes.v[0] if problem.is_gaussian else max(np.log1p(shapes.k), 0.3)
+    for span in single:
+        point[span.at] = span.term.covariance.start(np.sqrt(0.4 * within / len(single)))
+    kept = 0.6 if single else 1.0
+    point[coordinates.fixed] = fixed + level * problem.project(np.ones(rows))
+    point[coordinates.mask("r")] = shapes.r
+    point[coordinates.is_squared] = np.sqrt(kept * (shapes.k + shapes.v[0]))
     return point
 
 

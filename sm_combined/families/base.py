@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -11,7 +12,7 @@ import numpy as np
 from sm_combined.arrays import Floats, Ints
 from sm_combined.families.derivatives import Table
 
-PARAMETER_NAMES = {"r": "weibull_shape", "k": "gamma_variance"}
+_PARAMETER_NAMES = {"r": "weibull_shape", "k": "gamma_variance"}
 
 
 class Shapes(NamedTuple):
@@ -19,6 +20,11 @@ class Shapes(NamedTuple):
 
     r: float = 1.0  # Weibull shape
     k: float = 0.0  # gamma variance
+    v: Floats = np.zeros(1)  # residual variances, by stratum or by row
+
+    @property
+    def are_valid(self) -> bool:
+        return self.r > 0 and self.k >= 0 and self.v.min(initial=0) >= 0
 
 
 class Guess(NamedTuple):
@@ -60,6 +66,27 @@ class Response(ABC):
         return {}
 
 
+@dataclass(frozen=True)
+class Uncensored(Response):
+    """Outcomes that are one number each."""
+
+    y: Floats
+
+    def take(self, rows: Ints) -> Self:
+        return type(self)(self.y[rows])
+
+    def as_matrix(self) -> Floats:
+        return self.y[:, None]
+
+    @property
+    def recorded(self) -> Floats:
+        return self.y
+
+    @property
+    def exact(self) -> Floats:
+        return self.y
+
+
 class Density(ABC):
     """The log-density of some rows, split into the part with the predictor and the rest."""
 
@@ -80,7 +107,7 @@ R = TypeVar("R", bound=Response)
 
 @dataclass(frozen=True)
 class Family(ABC, Generic[R]):
-    """A distribution whose log mean is linear in the predictor ``eta``.
+    """The distribution of an outcome given its linear predictor.
 
     In the moments, ``eta`` is the fixed part and ``s`` the variance of the normal part.
     """
@@ -95,17 +122,33 @@ class Family(ABC, Generic[R]):
         """The shapes that are estimated, in the order of the parameter vector."""
         return "k" if self.overdispersion else ""
 
+    def code(self, mixed: bool) -> str:
+        """The thesis's name for the sub-model, such as ``PG-``."""
+        return self.name[0] + ("G" if self.overdispersion else "-") + ("N" if mixed else "-")
+
+    def title(self, mixed: bool) -> str:
+        """The sub-model in words."""
+        return self.name + "-Gamma" * self.overdispersion + "-Normal" * mixed
+
+    def shape_names(self, strata: Sequence[str]) -> list[str]:
+        """The names of the shape parameters, given the labels of any residual strata."""
+        return [_PARAMETER_NAMES[symbol] for symbol in self.symbols]
+
+    def shapes(self, values: Floats) -> Shapes:
+        """The shapes from their part of a parameter vector."""
+        return Shapes(**dict(zip(self.symbols, values.tolist(), strict=True)))
+
     def simpler(self) -> list[Family]:
         """This family and its special cases, simplest first."""
         return [type(self)(gamma) for gamma in sorted({False, self.overdispersion})]
 
     def shape_covariate(self, response: R) -> Floats | None:
-        """The quantity that the Weibull shape multiplies, if there is one."""
+        """What the shape r multiplies and adds to the predictor, if anything: log time, say."""
         return None
 
-    @abstractmethod
     def density(self, response: R, centre: Floats) -> Density:
         """The log-density, with ``centre`` taken off the shape covariate."""
+        raise TypeError(f"The {self.name} family is integrated exactly, and has no table.")
 
     @abstractmethod
     def crude_predictor(self, response: R) -> Floats:
@@ -124,29 +167,19 @@ class Family(ABC, Generic[R]):
         return True
 
     @abstractmethod
-    def mean_slope(self, shapes: Shapes) -> float:
-        """The derivative of the log mean in ``eta``."""
+    def mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        """The mean; infinite if there is none."""
 
     @abstractmethod
-    def log_mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
-        """The log of the mean; infinite if there is none."""
+    def variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        """The variance; infinite if there is none."""
 
     @abstractmethod
-    def log_relative_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
-        """The log of the variance over the squared mean."""
-
-    @abstractmethod
-    def latent_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
-        """The variance that the outcome and the gamma effect add on the scale of ``eta``."""
+    def share(self, definition: str, eta: Floats, s: Floats, g: Floats, shapes: Shapes) -> Floats:
+        """A heritability, when g of the variance s is genetic."""
 
     @abstractmethod
     def draw(
         self, rng: np.random.Generator, eta: Floats, shapes: Shapes, like: R | None
     ) -> np.ndarray:
         """New outcomes for ``eta`` of shape (draws, rows), sampled as the rows of ``like`` were."""
-
-
-def log_expm1(x: Floats) -> Floats:
-    """``log(exp(x) - 1)`` without overflow; minus infinity at 0."""
-    with np.errstate(divide="ignore"):
-        return x + np.log(-np.expm1(-x))

@@ -13,30 +13,15 @@ import numpy as np
 from scipy import special
 
 from sm_combined.arrays import Floats, Ints
-from sm_combined.families.base import Density, Family, Guess, Response, Shapes, log_expm1
+from sm_combined.families.base import Density, Guess, Shapes, Uncensored
 from sm_combined.families.derivatives import Table
 from sm_combined.families.gamma import draw_gamma, gamma_term, log_rising
+from sm_combined.families.log_link import LogLinkFamily, log_expm1
 
 
 @dataclass(frozen=True)
-class Counts(Response):
+class Counts(Uncensored):
     """Whole numbers from zero up."""
-
-    y: Floats
-
-    def take(self, rows: Ints) -> Counts:
-        return Counts(self.y[rows])
-
-    def as_matrix(self) -> Floats:
-        return self.y[:, None]
-
-    @property
-    def recorded(self) -> Floats:
-        return self.y
-
-    @property
-    def exact(self) -> Floats:
-        return self.y
 
     @property
     def drift(self) -> Floats:
@@ -61,7 +46,7 @@ class _CountDensity(Density):
         return {name: part[self._position] for name, part in table.items()}
 
 
-class Poisson(Family[Counts]):
+class Poisson(LogLinkFamily[Counts]):
     """Poisson counts with a log link."""
 
     name = "Poisson"

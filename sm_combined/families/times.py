@@ -16,9 +16,10 @@ from scipy import special
 
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import NotEstimableError
-from sm_combined.families.base import Density, Family, Guess, Response, Shapes, log_expm1
+from sm_combined.families.base import Density, Family, Guess, Response, Shapes
 from sm_combined.families.derivatives import Table, compose, keys
 from sm_combined.families.gamma import LARGEST_EXPONENT, gamma_term, log_rising
+from sm_combined.families.log_link import LogLinkFamily, log_expm1
 
 
 @dataclass(frozen=True)
@@ -175,7 +176,7 @@ def _mean_survival(x: Floats, s: Floats, k: float) -> Floats:
     return np.minimum(total, 1)
 
 
-class Exponential(Family[Times]):
+class Exponential(LogLinkFamily[Times]):
     """Times with a constant hazard given the random effects."""
 
     name = "Exponential"

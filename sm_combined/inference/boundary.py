@@ -35,8 +35,13 @@ def profile_end(fit: Fit, position: int, alpha: float) -> Floats | None:
     problem, state = fit.problem, fit.optimum.state
     direction, held = _ray(fit, position)
     target = special.ndtri(alpha / 2) ** 2 / 2
+    unit = problem.setting.unit
     bend = abs(direction @ state.hessian @ direction)
-    length, low, high = min(np.sqrt(2 * target / max(bend, 1e-8)), 0.5), 0.0, np.inf
+    length, low, high = (
+        min(np.sqrt(2 * target / max(bend, 1e-8 / unit**2)), 0.5 * unit),
+        0.0,
+        np.inf,
+    )
     # Another variance at zero may well rise once this one is forced up, so give it room.
     others = ~held & ~fit.optimum.free & fit.coordinates.is_root
     point, points = state.point, state.points
@@ -44,13 +49,13 @@ def profile_end(fit: Fit, position: int, alpha: float) -> Floats | None:
         start = np.where(held, fit.point + length * direction, point)
         start[others & (start == 0)] = 1e-3 * length
         peak = local_maximum(
-            problem, fit.optimum.rule, start, ~held, Effort(50), points=points, tolerance=1e-7
+            problem, fit.optimum.rule, start, ~held, Effort(50), points=points, scouting=True
         )
         drop, point, points = fit.llf - peak.state.value, peak.state.point, peak.state.points
         if abs(drop - target) < 1e-4:
             break
         low, high = (length, high) if drop < target else (low, length)
-        if low > _LARGEST_ROOT:
+        if low > _LARGEST_ROOT * unit:
             return None
         # Locally the drop is a power of the length.
         power = -length * (peak.state.gradient @ direction) / drop if drop > 0 else 0

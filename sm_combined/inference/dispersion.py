@@ -17,10 +17,7 @@ def underdispersion(fit: Fit) -> float | None:
         return None
     rows, y = fit.design.own_rows(), fit.design.response.recorded
     mean = np.exp(fit.conditional_part(rows))
-    leverage = np.full(y.size, rows.exog.shape[1] / y.size)
-    for loading, codes in zip(fit.loadings(rows), rows.codes, strict=True):
-        roots = fit.optimum.state.evaluation.roots[:, :, codes]
-        leverage += mean * (np.einsum("ni,ijn->nj", loading, roots) ** 2).sum(axis=1)
+    leverage = rows.exog.shape[1] / y.size + mean * fit.posterior.row_variances
     squares = (y - mean) ** 2
     score = (squares - y + leverage * mean).sum() / np.sqrt(2 * mean @ mean)
     df = y.size - leverage.sum()

@@ -1,7 +1,8 @@
 """Predicted random effects, with errors that include the uncertainty of the parameters.
 
 With V the covariance of the estimates and J the derivative of the conditional mode in them, the
-prediction error variance is the conditional variance plus ``J V J'`` (Booth and Hobert 1998).
+prediction error variance is the conditional variance plus ``J V J'`` (Booth and Hobert 1998). In a
+linear model J is taken in the fixed effects only, which gives Henderson's equations.
 """
 
 from typing import NamedTuple
@@ -17,17 +18,19 @@ class Effects(NamedTuple):
 
     modes: Floats
     error_variances: Floats
+    prior_variances: Floats
 
 
 def predicted_effects(fit: Fit, position: int) -> Effects:
     """The effects of the term at this position, in the units of the data."""
-    span, evaluation = fit.coordinates.spans[position], fit.optimum.state.evaluation
-    covariance = span.term.covariance
-    root = covariance.whiten @ covariance.factor(fit.point[span.at])
-    conditional = (np.einsum("ij,jkg->ikg", root, evaluation.roots) ** 2).sum(axis=1)
-    moves = root @ evaluation.d_modes
-    moves[span.at] += covariance.whiten @ covariance.basis @ evaluation.modes
-    gamma = fit.coordinates.mask("k")
-    moves[gamma] *= 2 * fit.point[gamma, None, None]
-    inherited = (np.tensordot(fit.optimum.covariance, moves, 1) * moves).sum(axis=0)
-    return Effects((root @ evaluation.modes).T, (conditional + inherited).T)
+    span, (modes, covariances, d_modes) = (
+        fit.coordinates.spans[position],
+        fit.posterior.terms[position],
+    )
+    term, whiten = span.term, span.term.covariance.whiten
+    conditional = np.einsum("ij,gjk,ik->gi", whiten, covariances, whiten)
+    moves = d_modes @ whiten.T * fit.coordinates.squaring_slopes(fit.point)[:, None, None]
+    errors = conditional + (np.tensordot(fit.optimum.covariance, moves, 1) * moves).sum(axis=0)
+    own = term.relationship.diagonal if term.relationship else np.ones(len(term.levels))
+    prior = np.outer(own, term.covariance.matrix(fit.point[span.at]).diagonal())
+    return Effects(modes @ whiten.T * (prior > 0), errors * (prior > 0), prior)

@@ -1,17 +1,10 @@
 """Heritability and intraclass correlation, with delta-method standard errors.
 
-Let s be the variance of a row's normal effects, g its genetic part, V(s) the variance of the
-outcome, m its mean, and c the slope of log m in the predictor::
-
-    combined   1 - V(s - g) / V(s)              Oliveira (2014)
-    observed   m^2 (exp(c^2 g) - 1) / V(s)      de Villemereuil et al. (2016); also the ICC
-    narrow     m^2 c^2 g / V(s)                 its additive part
-    latent     g / (s + the family's variance on the scale of the predictor)
+The family gives each ratio for a row. Here they are averaged, differentiated and given limits.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -19,49 +12,62 @@ import numpy as np
 
 from sm_combined.arrays import Floats
 from sm_combined.design.design import Rows
+from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
-from sm_combined.families.base import Family, Shapes, log_expm1
 from sm_combined.inference.boundary import profile_end
 from sm_combined.inference.limits import critical_value
 
 DEFINITIONS = ("combined", "observed", "narrow", "latent")
+#: The additive variance over the variance between families of each kind.
+FAMILY_MULTIPLES = {None: 1, "half_sib": 4, "full_sib": 2}
 _STEP = 1e-5
 
 
-def variance_ratio(
-    definition: str, family: Family, eta: Floats, s: Floats, g: Floats, shapes: Shapes
-) -> Floats:
-    """One of the ratios above, for each row."""
-    if definition == "latent":
-        return g / (s + family.latent_variance(eta, s, shapes))
-    total, genetic = (
-        family.log_relative_variance(eta, s, shapes),
-        family.mean_slope(shapes) ** 2 * g,
-    )
-    if definition == "observed":
-        return np.exp(log_expm1(genetic) - total)
-    if definition == "narrow":
-        return genetic * np.exp(-total)
-    # Taking g away also lowers the squared mean, by the factor exp(-c^2 g).
-    return 0 - np.expm1(family.log_relative_variance(eta, s - g, shapes) - genetic - total)
+def genetic_terms(fit: Fit) -> tuple[int, ...]:
+    """The genetic term where that is plain: the only term, or the only one with relationships."""
+    terms = fit.design.terms
+    related = tuple(t for t, term in enumerate(terms) if term.relationship or len(terms) == 1)
+    if len(related) != 1:
+        raise NotEstimableError(
+            f"Say which of the random terms {listing(term.name for term in terms)} is genetic, as "
+            f"in heritability(genetic={terms[related[0] if related else 0].name!r})."
+        )
+    return related
+
+
+def shared_terms(fit: Fit, given: tuple[int, ...]) -> tuple[int, ...]:
+    """The terms that two rows share if they share these: a plot brings its block with it."""
+    terms = fit.design.terms
+    return tuple(t for t, term in enumerate(terms) if any(terms[g].determines(term) for g in given))
+
+
+def require_replication(fit: Fit, positions: tuple[int, ...]) -> None:
+    """Refuse a term that is only overdispersion under another name."""
+    for term in (fit.design.terms[t] for t in positions):
+        if term.relationship is None and term.sizes.max() == 1:
+            raise NotEstimableError(
+                f"Each level of {term.name!r} has one record and no relatives, so its variance "
+                "cannot be told from noise. Group by family, or give relationships=."
+            )
 
 
 @dataclass(frozen=True)
 class RatioEstimate:
-    """A ratio at each of some rows, or its mean over them."""
+    """A ratio at each of some rows, or its mean over them. ``terms`` are in its numerator."""
 
     fit: Fit
     rows: Rows
-    term: int
+    terms: tuple[int, ...]
     definition: str
     averaged: bool
+    multiple: int = 1
 
     def _by_row(self, point: Floats, shift: float = 0.0) -> Floats:
         fit = self.fit
         eta, parts = fit.fixed_part(self.rows, point) + shift, fit.variances(self.rows, point)
-        shapes = fit.coordinates.shapes(point)
-        return variance_ratio(
-            self.definition, fit.family, eta, parts.sum(axis=0), parts[self.term], shapes
+        total, genetic = parts.sum(axis=0), parts[list(self.terms)].sum(axis=0)
+        return fit.family.share(
+            self.definition, eta, total, genetic, fit.shapes_at(self.rows, point)
         )
 
     def _reduce(self, by_row: Floats) -> Floats:
@@ -69,7 +75,7 @@ class RatioEstimate:
 
     @cached_property
     def by_row(self) -> Floats:
-        return self._by_row(self.fit.point)
+        return self.multiple * self._by_row(self.fit.point)
 
     @cached_property
     def estimate(self) -> Floats:
@@ -78,41 +84,44 @@ class RatioEstimate:
     @cached_property
     def se(self) -> Floats:
         """NaN where the ratio is on its boundary."""
-        fit, point = self.fit, self.fit.point
-
-        def slope(ratio: Callable[[float], Floats], step: float) -> Floats:
-            return (ratio(step) - ratio(-step)) / (2 * step)
-
+        fit, point, fixed = self.fit, self.fit.point, self.fit.coordinates.fixed
         # Fixed effects act through the predictor alone, so one difference serves them all.
-        in_eta = slope(lambda shift: self._by_row(point, shift), _STEP)
+        in_eta = (self._by_row(point, _STEP) - self._by_row(point, -_STEP)) / (2 * _STEP)
         gradient = np.zeros((self.estimate.size, point.size))
-        through = self._reduce(in_eta[:, None] * self.rows.exog)
-        gradient[:, fit.coordinates.fixed] = through @ fit.coordinates.whiten
-        for i in np.flatnonzero(fit.optimum.free & (point != 0)):
-            if i >= fit.coordinates.fixed.stop:
-                unit = np.eye(point.size)[i]
-                along = slope(lambda h, u=unit: self._by_row(point + h * u), _STEP * abs(point[i]))  # type: ignore[misc]
-                gradient[:, i] = self._reduce(along)
+        gradient[:, fixed] = self._reduce(in_eta[:, None] * self.rows.exog) @ fit.coordinates.whiten
+        for i in range(fixed.stop, point.size):
+            if fit.optimum.free[i]:
+                step = _STEP * (abs(point[i]) or fit.problem.setting.unit) * np.eye(point.size)[i]
+                change = self._by_row(point + step) - self._by_row(point - step)
+                gradient[:, i] = self._reduce(change) / (2 * step[i])
         variance = np.einsum("ri,ri->r", gradient @ fit.optimum.covariance, gradient)
-        return np.where(self.estimate > 0, np.sqrt(variance.clip(0)), np.nan)
+        return np.where(variance > 0, self.multiple * np.sqrt(variance.clip(0)), np.nan)
 
-    def limits(self, alpha: float, df: float) -> tuple[Floats, Floats]:
-        """Wald limits on Fisher's z for the mean group size; a profile limit at the boundary."""
-        fit, estimate = self.fit, np.minimum(self.estimate, 1 - 1e-16)
-        span = fit.coordinates.spans[self.term]
-        size = fit.problem.n_rows / len(span.term.levels)
-        odds = (1 + (size - 1) * estimate) / (1 - estimate)
-        reach = critical_value(alpha, df) * self.se * size / (odds * (1 - estimate) ** 2)
-        ends = odds * np.exp(np.outer([-1, 1], np.minimum(reach, 500)))
+    def limits(self, alpha: float, use_t: bool) -> tuple[Floats, Floats]:
+        """Wald limits on Fisher's z for the mean group size; a profile limit at a boundary."""
+        fit, share = self.fit, np.minimum(self.estimate / self.multiple, 1 - 1e-16)
+        spans = [fit.coordinates.spans[t] for t in self.terms]
+        term = max((span.term for span in spans), key=lambda term: term.n_recorded)
+        size, df = fit.problem.n_rows / term.n_recorded, max(term.n_recorded - len(term.effects), 1)
+        odds = (1 + (size - 1) * share) / (1 - share)
+        reach = critical_value(alpha, df if use_t else np.inf) * self.se / self.multiple
+        ends = odds * np.exp(
+            np.outer([-1, 1], np.minimum(reach * size / (odds * (1 - share) ** 2), 500))
+        )
         lower, upper = np.clip((ends - 1) / (ends + size - 1), 0, 1)
-        if (zero := self.estimate == 0).any():
-            positions = np.arange(fit.point.size)[span.at][span.term.covariance.is_variance]
-            points = [profile_end(fit, int(i), alpha) for i in positions if fit.params[i] == 0]
-            highest = [self._at_profile_end(point) for point in points]
-            lower[zero], upper[zero] = 0, np.max([0 * estimate, *highest], axis=0)[zero]
-        return lower, np.maximum(upper, self.estimate)
+        if term.relationship:  # relatives inform the ratio, not groups, so z is not the scale
+            lower, upper = np.clip([share - reach, share + reach], 0, 1)
+        if (stuck := np.isnan(self.se)).any():
+            zeros = np.flatnonzero(fit.coordinates.is_root & (fit.params == 0))
+            at_ends = [share, *(self._at_profile_end(int(i), alpha) for i in zeros)]
+            lower[stuck], upper[stuck] = np.min(at_ends, 0)[stuck], np.max(at_ends, 0)[stuck]
+            lower[share == 0] = 0
+        return np.minimum(self.multiple * lower, 1), np.maximum(
+            np.minimum(self.multiple * upper, 1), self.estimate
+        )
 
-    def _at_profile_end(self, point: Floats | None) -> Floats:
+    def _at_profile_end(self, position: int, alpha: float) -> Floats:
+        point = profile_end(self.fit, position, alpha)
         if point is not None:
             shapes = self.fit.coordinates.shapes(point)
             if self.definition == "latent" or self.fit.family.has_variance(shapes):

@@ -14,7 +14,7 @@ from scipy import special
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.design.design import Design
-from sm_combined.design.terms import RandomTerm
+from sm_combined.design.terms import RandomTerm, refines
 from sm_combined.estimation.fit import Fit
 from sm_combined.linalg.whitening import invert_triangular
 
@@ -62,10 +62,27 @@ def _fixed_nested(small: Design, large: Design, order: Ints) -> bool:
     return _spans(_orthonormal(large), np.column_stack([_orthonormal(small)[order], shift]))
 
 
-def _same_groups(first: Ints, second: Ints) -> bool:
-    partner = np.zeros(first.max() + 1, np.intp)
-    partner[first] = second
-    return first.max() == second.max() and np.array_equal(partner[first], second)
+def _same_relationship(first: RandomTerm, second: RandomTerm, order: Ints) -> bool:
+    """Whether two terms on the same groups relate them alike, judged on one random vector."""
+    if first.relationship is second.relationship and first.levels == second.levels:
+        return first.relationship is None or np.array_equal(first.codes[order], second.codes)
+    probe, images = np.random.default_rng(0).standard_normal(order.size), []
+    for term, codes in ((first, first.codes[order]), (second, second.codes)):
+        sums = np.bincount(codes, probe, len(term.levels))[:, None]
+        images.append((term.relationship.times(sums) if term.relationship else sums)[codes])
+    return bool(np.linalg.norm(images[0] - images[1]) < _TOLERANCE * np.linalg.norm(images[0]))
+
+
+def _same_term(first: RandomTerm, second: RandomTerm, order: Ints) -> bool:
+    codes = first.codes[order]
+    same_groups = refines(codes, second.codes) and refines(second.codes, codes)
+    return same_groups and _same_relationship(first, second, order)
+
+
+def _strata_nested(small: Design, large: Design, order: Ints) -> bool:
+    if small.strata is None or large.strata is None:
+        return small.strata is None
+    return refines(large.strata.codes, small.strata.codes[order])
 
 
 def _new_variances(small: RandomTerm | None, large: RandomTerm, order: Ints) -> int | None:
@@ -97,12 +114,14 @@ def restriction(small: Fit, large: Fit, order: Ints) -> Restriction | None:
     bounded = int(large.family.overdispersion and not small.family.overdispersion)
     unmatched = list(small.design.terms)
     for term in large.design.terms:
-        twin = next((t for t in unmatched if _same_groups(t.codes[order], term.codes)), None)
+        twin = next((t for t in unmatched if _same_term(t, term, order)), None)
         unmatched = [t for t in unmatched if t is not twin]
         gained = _new_variances(twin, term, order)
         if gained is None:
             return None
         bounded += int(gained)
+    if not _strata_nested(small.design, large.design, order):
+        return None
     if unmatched or not _fixed_nested(small.design, large.design, order):
         return None
     return Restriction(df, min(bounded, df))

@@ -34,19 +34,20 @@ def _variance_limits(estimate: float, se: float, units: int, critical: float) ->
     return np.maximum(total * np.expm1(np.array([-1, 1]) * critical * se / total) + estimate, 0)
 
 
-def parameter_limits(fit: Fit, alpha: float, df: float) -> Floats:
-    """Lower and upper limits, a row for each parameter."""
+def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
+    """Lower and upper limits, a row for each parameter; ``df`` has a value for each too."""
     coordinates, params, errors = fit.coordinates, fit.params, fit.standard_errors
-    critical = float(critical_value(alpha, df))
-    reach = critical * np.outer(errors, [-1, 1])
+    critical, units = critical_value(alpha, df), np.full(params.size, fit.problem.n_rows)
+    for span in coordinates.spans:
+        units[span.at] = max(span.term.n_recorded - len(span.term.effects), 1)
+    reach = np.outer(critical * errors, [-1, 1])
     limits = params[:, None] + reach
     shape = coordinates.mask("r")
     with np.errstate(over="ignore"):
         limits[shape] = params[shape, None] * np.exp(reach[shape] / params[shape, None])
     for i in np.flatnonzero(coordinates.is_root):
         if params[i] > 0:
-            units = fit.problem.n_rows if coordinates.mask("k")[i] else fit.df
-            limits[i] = _variance_limits(params[i], errors[i], units, critical)
+            limits[i] = _variance_limits(params[i], errors[i], units[i], critical[i])
         elif fit.optimum.failure is None:
             end = profile_end(fit, int(i), alpha)
             limits[i] = 0, np.inf if end is None else coordinates.reported(end)[i]

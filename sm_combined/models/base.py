@@ -16,25 +16,25 @@ from statsmodels.base.model import GenericLikelihoodModel
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from sm_combined.arrays import Floats
-from sm_combined.design.design import Design
 from sm_combined.design.formula_input import FormulaInput, gather, with_groups
 from sm_combined.design.from_arrays import array_design
 from sm_combined.design.from_formula import formula_design
-from sm_combined.errors import FormulaError, IntegrationWarning, listing
+from sm_combined.design.identifiability import require_identified
+from sm_combined.errors import IntegrationWarning
+from sm_combined.estimation.correction import estimate
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.optimisers import OPTIMISERS, run_optimiser
 from sm_combined.estimation.points import Rule, choose_points, rule_for
 from sm_combined.estimation.problem import Problem
-from sm_combined.estimation.search import maximise
 from sm_combined.estimation.start import starting_point
 from sm_combined.families.base import Family
-from sm_combined.likelihood.marginal import Evaluation
+from sm_combined.likelihood.base import Detail, Evaluation
 from sm_combined.models import storage
 from sm_combined.results.prediction import choose
 from sm_combined.results.results import CombinedResults, CombinedResultsWrapper
 from sm_combined.results.summary import integration_shortfall
 
-_MOST_STEPS = 200
+MOST_STEPS = 200
 # Derivatives in a variance are limits at zero; a pivot this small stands in for it.
 _NEARLY_ZERO = 1e-5
 
@@ -57,6 +57,7 @@ class CombinedModel(GenericLikelihoodModel):
     """A family with optional gamma and normal effects. Subclasses name the family."""
 
     _family_type: ClassVar[type[Family]]
+    _results_type: ClassVar[type[CombinedResults]] = CombinedResults
     _classes: ClassVar[dict[type[Family], type[CombinedModel]]] = {}
 
     def __init_subclass__(cls) -> None:
@@ -66,16 +67,19 @@ class CombinedModel(GenericLikelihoodModel):
     def _build(self, inputs: dict[str, Any]) -> None:
         """Construct from the constructor's arguments, by name."""
         inputs = {name: value for name, value in inputs.items() if value is not None}
-        overdispersion, missing = inputs.pop("overdispersion"), inputs.pop("missing")
+        overdispersion, missing = inputs.pop("overdispersion", False), inputs.pop("missing")
+        related = inputs.pop("relationships", {})
         choose("overdispersion", overdispersion, (True, False))
         family = self._family_type(bool(overdispersion))
         if isinstance(inputs.get("endog"), str):
             inputs["formula"] = inputs.pop("endog")
         if "formula" in inputs:
             source = self._gather(inputs, missing)
-            design = formula_design(source, family)
+            design = formula_design(source, family, related)
             inputs = {"formula": source.text, "data": source.data, "eval_env": source.context}
             inputs |= {"engine": source.engine, **source.arguments}
+            if source.formula.dispersion is not None:
+                inputs["dispersion"] = source.formula.dispersion
         else:
             if stray := inputs.keys() & {"data", "subset", "re_formula", "eval_env"}:
                 raise TypeError(f"{stray.pop()}= goes with a formula, not with arrays.")
@@ -83,13 +87,12 @@ class CombinedModel(GenericLikelihoodModel):
             arguments = {
                 name: value for name, value in inputs.items() if name not in ("endog", "exog")
             }
-            design = array_design(
-                family, inputs.get("endog"), inputs.get("exog"), arguments, missing
-            )
-        if len(design.terms) > 1:
-            names = listing(term.name for term in design.terms)
-            raise FormulaError(f"A model takes one grouping factor, and this one has {names}.")
-        self._set_up(family, design, inputs | {"missing": missing})
+            endog, exog = inputs.get("endog"), inputs.get("exog")
+            design = array_design(family, endog, exog, arguments, missing, related)
+        residuals = family.shape_names(design.strata_labels) if "v" in family.symbols else []
+        require_identified(design, residuals)
+        kept = {name: copy.copy(value) for name, value in related.items()}
+        self._set_up(Problem(family, design), inputs | {"missing": missing, "relationships": kept})
 
     @staticmethod
     def _gather(inputs: dict[str, Any], missing: str) -> FormulaInput:
@@ -105,11 +108,15 @@ class CombinedModel(GenericLikelihoodModel):
         )
         arguments = {key: value for key, value in inputs.items() if key in ("offset", "exposure")}
         names = _callers_names(inputs.get("eval_env", 0))
-        source = gather(text, data, names, arguments, inputs.get("subset"), missing)
+        source = gather(
+            text, data, names, arguments, inputs.get("subset"), missing, inputs.get("dispersion")
+        )
         return replace(source, engine=inputs.get("engine", source.engine))
 
-    def _set_up(self, family: Family, design: Design, inputs: dict[str, Any]) -> None:
-        self._inputs, self._problem = inputs, Problem(family, design)
+    def _set_up(self, problem: Problem, inputs: dict[str, Any]) -> None:
+        family, design = problem.family, problem.design
+        self._inputs, self._problem = inputs, problem
+        self._by_unit = problem.likelihood.by_unit  # this also refuses a model that is too large
         self._bound_fit: Fit | None = None
         self._labelled = any(isinstance(x, pd.Series | pd.DataFrame) for x in inputs.values())
         self.overdispersion = family.overdispersion
@@ -165,7 +172,7 @@ class CombinedModel(GenericLikelihoodModel):
             design, inputs = replace(design, terms=()), inputs | {"without_terms": True}
         cls = self._classes[type(family)]
         model = cls.__new__(cls)
-        model._set_up(family, design, inputs)
+        model._set_up(Problem(family, design, self._problem.system if with_terms else None), inputs)
         return model
 
     def _submodels(self) -> list[CombinedModel]:
@@ -185,7 +192,8 @@ class CombinedModel(GenericLikelihoodModel):
         return np.array(params, dtype=float)
 
     def _evaluate(self, params: Floats, derivatives: bool) -> tuple[Floats, Evaluation] | None:
-        problem, fit = self._problem, self._bound_fit
+        fit = self._bound_fit
+        problem = self._problem if fit is None else fit.problem
         point = problem.coordinates.locate(params, _NEARLY_ZERO * derivatives)
         at_estimate = fit is not None and np.array_equal(params, fit.params)
         if fit is not None and at_estimate and not (derivatives and fit.on_boundary.any()):
@@ -195,7 +203,9 @@ class CombinedModel(GenericLikelihoodModel):
         points = fit.optimum.state.points if fit else choose_points(problem, Rule(), point).points
         near = fit.optimum.state.evaluation if fit else None
         natural = problem.coordinates.squared(point)
-        return point, problem.likelihood.evaluate(natural, points, derivatives, near)
+        return point, problem.likelihood.evaluate(
+            natural, points, Detail.EXACT if derivatives else Detail.VALUE, near
+        )
 
     def loglikeobs(self, params: Any) -> Floats:
         """The log-likelihood of each independent unit: a group, or a row if there are no groups.
@@ -210,12 +220,20 @@ class CombinedModel(GenericLikelihoodModel):
         ndarray
             Minus infinity for parameters outside their range.
         """
+        self._require_units()
+        return self._values(params)
+
+    def _require_units(self) -> None:
+        fit = self._bound_fit
+        if not (self._by_unit if fit is None else fit.problem.likelihood.by_unit):
+            raise NotImplementedError(
+                "This likelihood is computed as a whole, not as a sum over groups or rows. Use "
+                "loglike and score."
+            )
+
+    def _values(self, params: Any) -> Floats:
         found = self._evaluate(self._as_vector(params), False)
-        return (
-            np.full(self._problem.likelihood.n_units, -np.inf)
-            if found is None
-            else found[1].values.copy()
-        )
+        return np.array([-np.inf]) if found is None else found[1].values.copy()
 
     def loglike(self, params: Any) -> float:
         """The log-likelihood, with every constant.
@@ -234,13 +252,12 @@ class CombinedModel(GenericLikelihoodModel):
         fit = self._bound_fit
         if fit is not None and np.array_equal(self._as_vector(params), fit.params):
             return fit.llf
-        return float(self.loglikeobs(params).sum())
+        return float(self._values(params).sum())
 
     def _derivatives(self, params: Any) -> tuple[Floats, Floats]:
         found = self._evaluate(self._as_vector(params), True)
         if found is None or found[1].value == -np.inf:
-            units, size = self._problem.likelihood.n_units, self.nparams
-            return np.full((size, units), np.nan), np.full((size, size), np.nan)
+            return np.full((self.nparams, 1), np.nan), np.full((self.nparams,) * 2, np.nan)
         point, evaluation = found
         return self._problem.coordinates.report_derivatives(
             point, evaluation.scores, evaluation.hessian
@@ -248,6 +265,7 @@ class CombinedModel(GenericLikelihoodModel):
 
     def score_obs(self, params: Any) -> Floats:
         """The analytic gradient of `loglikeobs`, with a row for each independent unit."""
+        self._require_units()
         return self._derivatives(params)[0].T
 
     def score(self, params: Any) -> Floats:
@@ -255,7 +273,7 @@ class CombinedModel(GenericLikelihoodModel):
         return self._derivatives(params)[0].sum(axis=1)
 
     def hessian(self, params: Any) -> Floats:
-        """The analytic Hessian of `loglike`."""
+        """The Hessian of `loglike`: analytic for one grouping factor, else from the score."""
         return self._derivatives(params)[1]
 
     def information(self, params: Any) -> Floats:
@@ -280,7 +298,7 @@ class CombinedModel(GenericLikelihoodModel):
         beta = params[problem.coordinates.fixed]
         eta = self.exog @ beta + self.offset if exog is None else np.atleast_2d(exog) @ beta
         shapes = problem.coordinates.shapes(self._located(params, "params"))
-        return np.exp(problem.family.log_mean(eta, np.zeros(eta.shape), shapes))
+        return problem.family.mean(eta, np.zeros(eta.shape), shapes)
 
     def _located(self, params: Any, what: str) -> Floats:
         return self._problem.coordinates.point_of(self._as_vector(params, what), what)
@@ -291,7 +309,7 @@ class CombinedModel(GenericLikelihoodModel):
         n_points: int | None = None,
         nobound: bool = False,
         start_params: Any = None,
-        maxiter: int = _MOST_STEPS,
+        maxiter: int = MOST_STEPS,
         cov_type: str = "nonrobust",
         use_t: bool = True,
         disp: bool = False,
@@ -301,10 +319,11 @@ class CombinedModel(GenericLikelihoodModel):
         Parameters
         ----------
         method : str
-            "quad" is adaptive Gauss-Hermite quadrature and "laplace" its one-point case. "auto" is
-            "quad", but with several effects to a group it stops adding points when they cost too
-            much, and warns. "newton", "bfgs", "lbfgs", "nm" and "powell" run that statsmodels
-            optimiser on the "auto" likelihood before the usual Newton steps.
+            "quad" is adaptive Gauss-Hermite quadrature, "laplace" its one-point case, and "ep"
+            expectation propagation. "auto" is "quad" where the design allows it, within a budget.
+            Elsewhere it is "laplace", unless "ep" would move a variance by more than 2%.
+            "newton", "bfgs", "lbfgs", "nm" and "powell" run that statsmodels optimiser on the
+            "auto" likelihood before the usual Newton steps.
         n_points : int, optional
             Points for each normal effect. By default they are added until the log-likelihood is
             within 1e-4 of the integral, or 1e-8 of its size if that is more.
@@ -317,7 +336,7 @@ class CombinedModel(GenericLikelihoodModel):
         cov_type : {"nonrobust"}
             Standard errors come from the joint observed information.
         use_t : bool
-            Use t with NLMIXED's degrees of freedom in tests and limits, or else z.
+            Use t with SAS's degrees of freedom in tests and limits, or else z.
         disp : bool
             Print a line on how the fit ended.
 
@@ -334,37 +353,51 @@ class CombinedModel(GenericLikelihoodModel):
             raise TypeError(
                 "The first argument of fit() is the method. Pass start_params= by name."
             )
-        choose("method", method, ("auto", "quad", "laplace", *OPTIMISERS))
+        choose("method", method, ("auto", "quad", "laplace", "ep", *OPTIMISERS))
+        rule = rule_for(self._problem, method, n_points)
+        options = (nobound, start_params, maxiter, cov_type, use_t, disp)
+        return self._maximise(self._problem, rule, method, *options)
+
+    def _maximise(
+        self,
+        problem: Problem,
+        rule: Rule,
+        method: str,
+        nobound: bool,
+        start_params: Any,
+        maxiter: int,
+        cov_type: str,
+        use_t: bool,
+        disp: bool,
+    ) -> CombinedResultsWrapper:
         choose("cov_type", cov_type, ("nonrobust",))
         if nobound:
             raise ValueError(
                 "nobound=True is not possible: a likelihood needs variances from 0 up."
             )
-        problem = self._problem
-        rule = rule_for(problem, method, n_points)
         start = None if start_params is None else self._located(start_params, "start_params")
         if method in OPTIMISERS and maxiter > 0:
             origin = starting_point(problem) if start is None else start
             start = run_optimiser(problem, rule, origin, method, maxiter)
-        fit = Fit.of(problem, maximise(problem, rule, start, maxiter))
+        fit = Fit.of(*estimate(problem, rule, start, maxiter))
         if fit.optimum.failure is not None:
-            warnings.warn(fit.optimum.failure, ConvergenceWarning, stacklevel=2)
+            warnings.warn(fit.optimum.failure, ConvergenceWarning, stacklevel=3)
         if (shortfall := integration_shortfall(fit)) is not None:
-            warnings.warn(shortfall, IntegrationWarning, stacklevel=2)
+            warnings.warn(shortfall, IntegrationWarning, stacklevel=3)
         if disp:
             verdict = "Converged" if fit.optimum.failure is None else "Not converged"
             print(f"{verdict} after {fit.optimum.iterations} steps, log-likelihood {fit.llf:.6f}")
         return self._results(fit, use_t)
 
-    def _fit_quietly(self, points: int | None, use_t: bool) -> CombinedResultsWrapper:
+    def _fit_quietly(self, rule: Rule, criterion: str, use_t: bool) -> CombinedResultsWrapper:
         """A fit for a comparison, which reports failures itself."""
-        optimum = maximise(self._problem, Rule(points), None, _MOST_STEPS)
-        return self._results(Fit.of(self._problem, optimum), use_t)
+        problem = self._problem.using(criterion if self._problem.is_gaussian else "ml")
+        return self._results(Fit.of(*estimate(problem, rule, None, MOST_STEPS)), use_t)
 
     def _results(self, fit: Fit, use_t: bool) -> CombinedResultsWrapper:
         bound = self.__class__.__new__(self.__class__)
         bound.__dict__.update(self.__dict__, _bound_fit=fit)
-        return CombinedResultsWrapper(CombinedResults(bound, fit, use_t))
+        return CombinedResultsWrapper(self._results_type(bound, fit, use_t))
 
     def _reduce_fit(self, fit: Fit | None, use_t: bool, **extra: Any) -> tuple[Any, ...]:
         inputs = storage.pack(self._inputs | {"overdispersion": self.overdispersion})

@@ -24,11 +24,15 @@ class PoissonGammaNormal(CombinedModel):
     overdispersion : bool
         False leaves out the gamma effect. A model without groups has no normal effect.
     groups : array_like or str, optional
-        Each row's group. With a formula, a bar says the same.
+        Each row's group, or with arrays a table of several groupings. With a formula, a bar says
+        the same.
     exog_re : array_like, optional
         With arrays, the design of each group's correlated effects; by default an intercept.
     re_formula : str, optional
         With a formula and ``groups``, each group's effects, as in ``MixedLM``.
+    relationships : dict, optional
+        For each term whose levels are related, by its name, a `Pedigree` or a square DataFrame
+        with the individuals as index and columns.
     offset, exposure : array_like or str, optional
         The offset and the log of the exposure are added to the predictor. With a formula they can
         be column names.
@@ -71,6 +75,7 @@ class PoissonGammaNormal(CombinedModel):
         groups: Any = None,
         exog_re: Any = None,
         re_formula: str | None = None,
+        relationships: Any = None,
         offset: Any = None,
         exposure: Any = None,
         subset: Any = None,

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sm_combined.covariance.pedigree import Pedigree
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.local import Peak
 from sm_combined.estimation.points import Rule
@@ -28,6 +29,8 @@ def pack(value: Any) -> Any:
     """Replace pandas objects and modules by tagged tuples of plain data."""
     if isinstance(value, dict):
         return "dict", {name: pack(item) for name, item in value.items()}
+    if isinstance(value, Pedigree):
+        return "pedigree", pack(value.to_frame()), value.unknown
     if isinstance(value, pd.DataFrame):
         return "frame", [(name, pack(c.array)) for name, c in value.items()], pack(value.index)
     if isinstance(value, pd.Series):
@@ -55,6 +58,8 @@ def unpack(packed: Any) -> Any:
             return {name: unpack(item) for name, item in items.items()}
         case "frame", columns, index:
             return pd.DataFrame({name: unpack(column) for name, column in columns}, unpack(index))
+        case "pedigree", frame, unknown:
+            return Pedigree(unpack(frame), unknown=unknown)
         case "series", values, index, name:
             return pd.Series(unpack(values), unpack(index), name=name)
         case "range", start, stop, step, name:
@@ -82,7 +87,8 @@ def describe_fit(fit: Fit, use_t: bool) -> dict[str, Any]:
         "held": ~optimum.free,
         "points": optimum.state.points,
         "fixed_points": optimum.rule.points,
-        "thrifty": optimum.rule.thrifty,
+        "method": optimum.rule.method,
+        "criterion": fit.problem.criterion,
         "integration_error": float(optimum.integration_error),
         "iterations": optimum.iterations,
         "failure": optimum.failure,
@@ -91,6 +97,7 @@ def describe_fit(fit: Fit, use_t: bool) -> dict[str, Any]:
 
 
 def _rebuild_fit(problem: Problem, saved: dict[str, Any]) -> Fit:
+    problem = problem.using(saved["criterion"])
     coordinates, params, point = problem.coordinates, saved["params"], saved["point"]
     if coordinates.names != saved["names"]:
         raise ValueError(f"The saved parameters {saved['names']} are not {coordinates.names}.")
@@ -98,8 +105,12 @@ def _rebuild_fit(problem: Problem, saved: dict[str, Any]) -> Fit:
     if not np.allclose(coordinates.reported(point), params, rtol=1e-6, atol=1e-12):
         point = problem.coordinates.point_of(params, "The saved params")
         point[saved["held"] & problem.finite] = 0
-    peak = Peak(problem.state(point, saved["points"]), ~saved["held"], saved["integration_error"])
-    rule = Rule(saved["fixed_points"], saved["thrifty"])
+    peak = Peak(
+        problem.state(point, saved["points"], exact=True),
+        ~saved["held"],
+        saved["integration_error"],
+    )
+    rule = Rule(saved["method"], saved["fixed_points"])
     fit = Fit.of(problem, record(problem, rule, peak, saved["iterations"], saved["failure"]))
     return replace(fit, params=params, cov_params=saved["cov_params"], llf=saved["llf"])
 

@@ -20,6 +20,7 @@ class _TimeModel(CombinedModel):
         groups: Any = None,
         exog_re: Any = None,
         re_formula: str | None = None,
+        relationships: Any = None,
         offset: Any = None,
         exposure: Any = None,
         subset: Any = None,
@@ -49,7 +50,7 @@ class WeibullGammaNormal(_TimeModel):
         With arrays, the time from which each row was at risk.
     formula, data, overdispersion, groups, exog_re, re_formula, offset, exposure : optional
         As in `PoissonGammaNormal`.
-    subset, missing, eval_env : optional
+    relationships, subset, missing, eval_env : optional
         As in `PoissonGammaNormal`.
 
     Examples

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from itertools import permutations
 from typing import Any
@@ -14,8 +14,10 @@ from sm_combined.arrays import Ints
 from sm_combined.design.design import Design
 from sm_combined.errors import ComparisonError, listing
 from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.points import Rule
 from sm_combined.inference.likelihood_ratio import restriction
-from sm_combined.results.summary import fit_statistics, integration_shortfall
+from sm_combined.results.summary import integration_shortfall
+from sm_combined.results.tables import fit_statistics
 from sm_combined.results.text import Panel, Report, number, probability
 
 _TEST_COLUMNS = ["null", "alternative", "statistic", "df", "p", "distribution"]
@@ -53,16 +55,20 @@ def _alignment(design: Design, other: Design, names: tuple[str, str]) -> Ints:
     return order
 
 
-def _share_a_rule(fits: Iterable[Fit]) -> bool:
-    """Whether every integral was taken the same way, or else each to full accuracy."""
-    rules = {
-        None
-        if f.optimum.rule.points is None and not integration_shortfall(f)
-        else f.optimum.state.points
-        for f in fits
-        if f.design.terms
-    }
-    return len(rules) <= 1
+def _integration(fit: Fit) -> Rule:
+    """The rule that was used, or "auto" where that was the integral to full accuracy."""
+    if fit.problem.criterion == "ep":
+        return Rule("ep")
+    is_full = fit.optimum.rule.points is None and not integration_shortfall(fit)
+    return Rule() if is_full else Rule("quad", fit.optimum.state.points)
+
+
+def _common_rule(fits: list[Fit]) -> Rule:
+    """The most accurate rule that all these models allow."""
+    if not all(fit.problem.using("ml").likelihood.dimensions for fit in fits):
+        return Rule("ep") if any(f.problem.criterion == "ep" for f in fits) else Rule("quad", 1)
+    short = [fit.optimum.state.points for fit in fits if integration_shortfall(fit)]
+    return Rule("quad", min(short)) if short else Rule()
 
 
 class Comparison:
@@ -73,7 +79,7 @@ class Comparison:
     results : dict
         The fits by name, after any refitting.
     refitted : list of str
-        The fits that were redone so that all share an integration rule.
+        The fits that were redone so that all share an integration rule, or maximum likelihood.
     """
 
     def __init__(self, results: Mapping[str, Any]) -> None:
@@ -83,27 +89,35 @@ class Comparison:
             for a, b in permutations(self.results, 2)
         }
         self.refitted: list[str] = []
-        if not _share_a_rule(self._fits.values()):
-            self._refit()
+        self._share_criterion()
+        for _ in range(2):  # full accuracy can turn out to be beyond the budget
+            mixed = {
+                n: f for n, f in self._fits.items() if f.design.terms and not f.problem.is_gaussian
+            }
+            if len(set(map(_integration, mixed.values()))) > 1:
+                rule = _common_rule(list(mixed.values()))
+                for name in (name for name, fit in mixed.items() if _integration(fit) != rule):
+                    self._redo(name, rule)
 
     @property
     def _fits(self) -> dict[str, Fit]:
         return {name: result._fit for name, result in self.results.items()}
 
-    def _refit(self) -> None:
-        """Integrate fully if every model allows it, and else use the longest rule that all do."""
-        mixed = [name for name, fit in self._fits.items() if fit.design.terms]
-        for name in mixed:
-            if self._fits[name].optimum.rule.points is not None:
-                self._redo(name, None)
-        short = [f.optimum.state.points for f in self._fits.values() if integration_shortfall(f)]
-        for name in mixed if short else []:
-            if self._fits[name].optimum.state.points != min(short):
-                self._redo(name, min(short))
+    def _share_criterion(self) -> None:
+        """Restricted likelihoods compare only on the very same fixed part; otherwise use ML."""
+        fits = self._fits
+        restricted = [name for name, fit in fits.items() if fit.problem.criterion == "reml"]
+        if len(restricted) < len(fits) or not all(
+            np.array_equal(fits[a].design.exog[order], fits[b].design.exog)
+            and np.array_equal(fits[a].design.offset[order], fits[b].design.offset)
+            for (a, b), order in self._orders.items()
+        ):
+            for name in restricted:
+                self._redo(name, fits[name].optimum.rule)
 
-    def _redo(self, name: str, points: int | None) -> None:
+    def _redo(self, name: str, rule: Rule) -> None:
         result = self.results[name]
-        self.results[name] = result.model._fit_quietly(points, result.use_t)
+        self.results[name] = result.model._fit_quietly(rule, "ml", result.use_t)
         self.refitted = list(dict.fromkeys([*self.refitted, name]))
 
     @property
@@ -189,7 +203,11 @@ class Comparison:
         if not tests:
             notes.append("No converged model is nested in another, so there is no test.")
         if self.refitted:
-            notes.append(f"Refitted with a common integration rule: {', '.join(self.refitted)}.")
+            is_linear = self._fits[self.refitted[0]].problem.is_gaussian
+            how = "by maximum likelihood" if is_linear else "with a common integration rule"
+            notes.append(f"Refitted {how}, to be comparable: {', '.join(self.refitted)}.")
+        elif all(fit.problem.criterion == "reml" for fit in self._fits.values()):
+            notes.append("The likelihoods are restricted (REML), on the same fixed effects.")
         for name, fit in self._fits.items():
             if fit.optimum.failure is not None:
                 notes.append(f"{name} did not converge. {fit.optimum.failure}")
@@ -223,8 +241,8 @@ def compare(*results: Any) -> Comparison:
 
     Notes
     -----
-    Fits that used different integration rules are first refitted with a common one. The fits that
-    were passed in do not change.
+    Fits that used different integration rules are first refitted with a common one, and REML
+    fits with different fixed effects by maximum likelihood. The fits passed in do not change.
     """
     given = results[0] if len(results) == 1 and not hasattr(results[0], "_fit") else results
     fits = list(given.values() if isinstance(given, Mapping) else given)

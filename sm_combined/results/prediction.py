@@ -58,7 +58,7 @@ def predict(
     choose("which", which, QUANTITIES)
     if (times is not None and which != "survival") or (q is not None and which != "quantile"):
         raise ValueError("times= goes with which='survival', and q= with which='quantile'.")
-    family, shapes, label = fit.family, fit.shapes, f"{effects} {which}"
+    family, shapes, label = fit.family, fit.shapes_at(rows), f"{effects} {which}"
     eta, s = _predictor(fit, rows, effects)
     if which in ("survival", "quantile"):
         if not isinstance(family, Exponential):
@@ -72,14 +72,7 @@ def predict(
     elif which == "linear":
         values = eta
     else:
-        values = family.log_mean(eta, s, shapes)
-        if which == "variance":
-            finite = family.has_variance(shapes)
-            values = 2 * values + (
-                family.log_relative_variance(eta, s, shapes) if finite else np.inf
-            )
-        with np.errstate(over="ignore"):
-            values = np.exp(values)
+        values = getattr(family, which)(eta, s, shapes)
     return pd.Series(_on_all_rows(rows, values), rows.index, name=label)
 
 
@@ -92,8 +85,15 @@ def simulate(
     rng = np.random.default_rng(seed)
     eta = np.tile(_predictor(fit, rows, effects)[0], (count, 1))
     if effects == "population":
-        for loading, codes in zip(fit.loadings(rows), rows.codes, strict=True):
-            drawn = rng.standard_normal((loading.shape[1], count, codes.max(initial=0) + 1))
+        for term, loading, codes in zip(
+            fit.design.terms, fit.loadings(rows), rows.codes, strict=True
+        ):
+            levels = len(term.levels) if term.relationship else codes.max(initial=0) + 1
+            drawn = rng.standard_normal((loading.shape[1], count, levels))
+            if term.relationship:
+                drawn = term.relationship.root_times(drawn.reshape(-1, levels).T).T.reshape(
+                    drawn.shape
+                )
             for column, values in zip(loading.T, drawn, strict=True):
                 eta += column * values[:, codes]
-    return _on_all_rows(rows, fit.family.draw(rng, eta, fit.shapes, like).T)
+    return _on_all_rows(rows, fit.family.draw(rng, eta, fit.shapes_at(rows), like).T)

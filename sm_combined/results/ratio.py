@@ -32,13 +32,13 @@ class Ratio:
     definition : str
         "combined", "observed", "narrow" or "latent".
     term : str
-        The random term in the numerator.
+        The random terms in the numerator.
     """
 
-    def __init__(self, name: str, source: RatioEstimate, df: float, recipe: Any = None) -> None:
+    def __init__(self, name: str, source: RatioEstimate, use_t: bool, recipe: Any = None) -> None:
         self.name, self.definition = name, source.definition
-        self.term = source.fit.design.terms[source.term].name
-        self._source, self._df, self._recipe = source, df, recipe
+        self.term = " + ".join(source.fit.design.terms[t].name for t in source.terms)
+        self._source, self._use_t, self._recipe = source, use_t, recipe
         self._estimate = source.estimate  # now, so that a ratio that does not exist raises
 
     def _labelled(self, values: Floats) -> Any:
@@ -73,7 +73,7 @@ class Ratio:
         -------
         lower, upper : float or Series
         """
-        lower, upper = self._source.limits(alpha, self._df)
+        lower, upper = self._source.limits(alpha, self._use_t)
         return self._labelled(lower), self._labelled(upper)
 
     def to_frame(self, alpha: float = 0.05) -> pd.DataFrame:
@@ -90,7 +90,7 @@ class Ratio:
             One row, named for the definition, or one for each row of ``at=``.
         """
         source = self._source
-        lower, upper = source.limits(alpha, self._df)
+        lower, upper = source.limits(alpha, self._use_t)
         columns = {"estimate": self._estimate, "se": source.se, "lower": lower, "upper": upper}
         if not source.averaged:
             return pd.DataFrame(columns, index=source.rows.index)
@@ -123,17 +123,30 @@ class Ratio:
         source, fit = self._source, self._source.fit
         others = [d for d in DEFINITIONS if d != self.definition and self.name == "heritability"]
         exists = fit.family.has_variance(fit.shapes)
-        shown = [self.definition, *(others if exists else [])]
+        if source.multiple > 1:
+            others = [d for d in others if d in ("narrow", "latent")]
+        shown = [self.definition, *(others if exists and not fit.problem.is_gaussian else [])]
         rows = []
         for definition in shown:
             same = definition == self.definition
             ratio = (
-                self if same else Ratio(self.name, replace(source, definition=definition), self._df)
+                self
+                if same
+                else Ratio(self.name, replace(source, definition=definition), self._use_t)
             )
             for label, *values in ratio.to_frame(alpha).iloc[:, :4].itertuples():
-                stub = definition if source.averaged else f"{definition} at {label}"
+                stub = self.name if fit.problem.is_gaussian else definition
+                stub += "" if source.averaged else f" at {label}"
                 rows.append([stub, *map(number, values)])
         notes = ["; ".join(f"{d}: {_MEANINGS[d]}" for d in shown) + "."]
+        if fit.problem.is_gaussian:
+            notes = ["A share of the variance of single records. All definitions agree here."]
+        if source.multiple > 1:
+            notes.append(
+                f"The additive variance is taken as {source.multiple} times that of {self.term}."
+            )
+        if (self._estimate > 1).any():
+            notes.append("A value above 1 is sampling error, or families share more than genes.")
         low, high = self.range
         if source.averaged and high - low > 1e-12:
             notes.append(
@@ -146,7 +159,7 @@ class Ratio:
         if not exists:
             notes.append("The time has no finite variance, so no observed-scale ratio exists.")
         if np.isnan(source.se).any():
-            notes.append("The variance is at zero; the upper limit is from the profile likelihood.")
+            notes.append("A variance is at zero, so the limits are from the profile likelihood.")
         header = ["", "estimate", "std err", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
         quantity = "Heritability" if self.name == "heritability" else "Intraclass correlation"
         title = f"{quantity} of {fit.design.response_name} by {self.term} ({self.definition})"

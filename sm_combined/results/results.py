@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
+from operator import methodcaller
 from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
+import patsy
 from statsmodels.base.model import LikelihoodModelResults, LikelihoodResultsWrapper
 from statsmodels.base.wrapper import populate_wrapper
 
@@ -16,14 +19,25 @@ from sm_combined.design.design import NewData
 from sm_combined.design.from_arrays import matrix_rows
 from sm_combined.errors import DataError, NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.points import Rule
+from sm_combined.inference.degrees import Degrees
 from sm_combined.inference.effects import predicted_effects
-from sm_combined.inference.heritability import DEFINITIONS, RatioEstimate
-from sm_combined.inference.limits import critical_value, parameter_limits, two_sided_p
+from sm_combined.inference.heritability import (
+    DEFINITIONS,
+    FAMILY_MULTIPLES,
+    RatioEstimate,
+    genetic_terms,
+    require_replication,
+    shared_terms,
+)
+from sm_combined.inference.limits import parameter_limits, two_sided_p
+from sm_combined.inference.small_sample import kenward_roger
 from sm_combined.results import prediction
 from sm_combined.results.comparison import Comparison, compare
 from sm_combined.results.prediction import EFFECTS, choose
 from sm_combined.results.ratio import Ratio
-from sm_combined.results.summary import fit_statistics, method_name, summarise
+from sm_combined.results.summary import method_name, summarise
+from sm_combined.results.tables import blup_table, covariance_tables, fit_statistics, wald_table
 from sm_combined.results.text import Report
 
 
@@ -50,7 +64,8 @@ class CombinedResults(LikelihoodModelResults):
     n_dropped : int
         Rows left out for their missing values.
     df_resid : int
-        The degrees of freedom of tests and limits, by NLMIXED's rule.
+        With one grouping factor, the degrees of freedom of tests and limits by NLMIXED's rule.
+        Otherwise the rows less the fixed effects, and `fixed_effects` has each coefficient's.
     """
 
     def __init__(self, model: Any, fit: Fit, use_t: bool) -> None:
@@ -65,15 +80,65 @@ class CombinedResults(LikelihoodModelResults):
         self.n_points, self.integration_error = optimum.state.points, optimum.integration_error
         self.nobs, self.n_dropped = len(design.index), design.n_dropped
         self.k_fe = len(design.exog_names)
-        self.df_resid, self.df_model = fit.df, self.k_fe - model.k_constant
+        by_subjects = len(design.terms) < 2 and not fit.problem.is_gaussian
+        self.df_resid = fit.df if by_subjects else self.nobs - self.k_fe
+        self.df_model, self.cov_params_default = self.k_fe - model.k_constant, fit.cov_params.copy()
         self.df_modelwc = fit.params.size
         self.gamma_variance = fit.shapes.k
         self.gamma_shape = 1 / fit.shapes.k if fit.shapes.k else np.inf
         self.mle_retvals = {"converged": self.converged, "iterations": optimum.iterations}
 
+    @cached_property
+    def _degrees(self) -> Degrees:
+        return Degrees(self._fit)
+
     @property
-    def _df(self) -> float:
-        return self.df_resid if self.use_t else np.inf
+    def _df(self) -> Floats:
+        return self._degrees.by_parameter if self.use_t else np.full(self.df_modelwc, np.inf)
+
+    def _constraints(self, hypothesis: Any) -> tuple[Floats, Floats]:
+        parsed = patsy.DesignInfo(self._fit.coordinates.names).linear_constraint(
+            self._padded(hypothesis)
+        )
+        return parsed.coefs, parsed.constants
+
+    def _padded(self, hypothesis: Any) -> Any:
+        """As in ``MixedLM``, a matrix may have columns for the fixed effects only."""
+        if isinstance(hypothesis, tuple) and len(hypothesis) == 2 and np.ndim(hypothesis[0]):
+            return self._padded(hypothesis[0]), hypothesis[1]
+        if isinstance(hypothesis, str | dict) or np.asarray(hypothesis).dtype.kind in "OU":
+            return hypothesis
+        matrix = np.atleast_2d(hypothesis)
+        lacking = (self.df_modelwc - self.k_fe) * (matrix.shape[1] == self.k_fe)
+        return np.pad(matrix, [(0, 0), (0, lacking)])
+
+    def _with_df(self, df: Any) -> CombinedResults:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__, df_resid_inference=df)
+        return twin
+
+    def t_test(self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None) -> Any:
+        """Statsmodels' t test, with the degrees of freedom of each hypothesis."""
+        matrix, values = self._constraints(r_matrix)
+        df = self._degrees.of_rows(matrix)
+        twin = self._with_df(df[0] if np.ptp(df) == 0 else df)
+        return LikelihoodModelResults.t_test(twin, (matrix, values), cov_p, use_t)
+
+    def wald_test(
+        self,
+        r_matrix: Any,
+        cov_p: Any = None,
+        invcov: Any = None,
+        use_f: bool | None = None,
+        df_constraints: int | None = None,
+        scalar: bool = True,
+    ) -> Any:
+        """Statsmodels' Wald test, with the denominator degrees of freedom of the hypothesis."""
+        matrix, values = self._constraints(r_matrix)
+        twin = self._with_df(self._degrees.of_joint(matrix))
+        return LikelihoodModelResults.wald_test(
+            twin, (matrix, values), cov_p, invcov, use_f, df_constraints, scalar
+        )
 
     @property
     def llf(self) -> float:
@@ -144,16 +209,7 @@ class CombinedResults(LikelihoodModelResults):
     @property
     def variance_components(self) -> dict[str, pd.DataFrame]:
         """The covariance matrix of each random term, by its name."""
-        components = {}
-        for span in self._fit.coordinates.spans:
-            lower, effects = (
-                span.term.covariance.factor(self._fit.params[span.at]),
-                span.term.effects,
-            )
-            components[span.term.name] = pd.DataFrame(
-                lower + np.tril(lower, -1).T, effects, effects
-            )
-        return components
+        return covariance_tables(self._fit)
 
     @property
     def cov_re(self) -> pd.DataFrame:
@@ -185,16 +241,28 @@ class CombinedResults(LikelihoodModelResults):
                 f"A model without a random term has no {wanted}. Add (1|group)."
             )
         if name is not None and name not in names:
+            if same := [n for n in names if set(n.split(":")) == set(str(name).split(":"))]:
+                return names.index(same[0])  # lme4 writes a/b as b:a
             raise ValueError(f"There is no random term {name!r}. The model has {listing(names)}.")
+        if name is None and len(names) > 1:
+            raise ValueError(
+                f"The model has the random terms {listing(names)}. Name one, as in "
+                f"blups({names[0]!r}) or variance_components[{names[0]!r}]."
+            )
         return 0 if name is None else names.index(name)
 
-    def fixed_effects(self, df: float | None = None, alpha: float = 0.05) -> pd.DataFrame:
+    def _terms(self, names: str | Sequence[str], wanted: str) -> tuple[int, ...]:
+        listed = [names] if isinstance(names, str) else names
+        return tuple(sorted({self._term(name, wanted) for name in listed}))
+
+    def fixed_effects(self, df: float | str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """The table of fixed effects.
 
         Parameters
         ----------
-        df : float, optional
-            Degrees of freedom to use in place of the fit's own.
+        df : float or {"containment", "residual", "satterthwaite", "kenward-roger"}, optional
+            Degrees of freedom to use in place of the fit's own. The last two are for linear
+            models, and Kenward and Roger's method also adjusts the standard errors.
         alpha : float
             The test level of the limits.
 
@@ -203,14 +271,18 @@ class CombinedResults(LikelihoodModelResults):
         DataFrame
             ``estimate, se, df, t, p, lower, upper`` by coefficient.
         """
-        if df is not None and (isinstance(df, str) or not df > 0):
-            raise ValueError(f"df must be a positive number, not {df!r}.")
-        df = self._df if df is None else df
-        estimate, se = self._fit.params[: self.k_fe], self.bse[: self.k_fe]
-        reach = critical_value(alpha, df) * se
-        columns = {"estimate": estimate, "se": se, "df": df, "t": estimate / se}
-        columns |= {"p": two_sided_p(estimate / se, df), "lower": estimate - reach}
-        return pd.DataFrame(columns | {"upper": estimate + reach}, self._fit.design.exog_names)
+        fit, width = self._fit, self.k_fe
+        estimate, se = fit.params[:width], self.bse[:width]
+        method = df.lower().replace("_", "-") if isinstance(df, str) else None
+        degrees: Any = df
+        if method == "kenward-roger" and fit.problem.is_gaussian:
+            _, variance, degrees = kenward_roger(fit, np.eye(width))
+            se = np.sqrt(variance)
+        elif method or df is None:
+            degrees = (Degrees(fit, method).by_parameter if method else self._df)[:width]
+        elif not degrees > 0:
+            raise ValueError(f"df must be positive, not {df!r}.")
+        return wald_table(estimate, se, degrees, alpha, fit.design.exog_names)
 
     def fit_statistics(self) -> pd.Series:
         """SAS's table of fit statistics.
@@ -249,7 +321,9 @@ class CombinedResults(LikelihoodModelResults):
         if xname is not None:
             fixed = fixed.set_axis(xname)
         response = yname or self._fit.design.response_name
-        return summarise(self._fit, fixed, self.conf_int(alpha), alpha, response, title)
+        return summarise(
+            self._fit, fixed, self.conf_int(alpha), alpha, response, title, self._degrees.method
+        )
 
     def blups(self, term: str | None = None) -> pd.DataFrame:
         """The predicted effects of each group, on the scale of the linear predictor.
@@ -269,41 +343,40 @@ class CombinedResults(LikelihoodModelResults):
         position = self._term(term, "BLUPs")
         if self._fit.problem.separation is None:
             self._fit.require_maximum("BLUPs")
-        random = self._fit.design.terms[position]
-        modes, errors = predicted_effects(self._fit, position)
-        variances = self.variance_components[random.name].to_numpy().diagonal()
-        unexplained = np.divide(errors, variances, np.ones(errors.shape), where=variances > 0)
-        index = pd.Index(random.levels, name=random.name, tupleize_cols=False)
-        if len(random.effects) > 1:
-            index = pd.MultiIndex.from_product(
-                [index, random.effects], names=[random.name, "effect"]
-            )
-        columns = {
-            "estimate": modes,
-            "se": np.sqrt(errors),
-            "reliability": 1 - unexplained.clip(0, 1),
-        }
-        columns["rank"] = pd.DataFrame(modes).rank(method="min", ascending=False).to_numpy(int)
-        return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, index)
+        return blup_table(self._fit, position)
 
-    def _ratio(self, name: str, term: str | None, definition: str, new: NewData, ci: str) -> Ratio:
-        choose("ci", ci, ("delta",))
-        position = self._term(term, name)
-        self._fit.require_maximum(name)
-        rows = self._fit.design.rows(new)
-        if not rows.complete.all() or not rows.complete.size:
+    def _ratio(
+        self,
+        name: str,
+        terms: tuple[int, ...],
+        definition: str,
+        multiple: int,
+        call: dict[str, Any],
+    ) -> Ratio:
+        fit = self._fit
+        choose("ci", call["ci"], ("delta",))
+        fit.require_maximum(name)
+        require_replication(fit, terms)
+        arguments = {key: call[key] for key in ("offset", "exposure", "exog_re")}
+        # An offset only rescales a time or shifts a measurement, so their ratios need none.
+        with_offset = fit.family.shape_covariate(fit.design.response) is None
+        rows = fit.design.rows(NewData(call["at"], arguments, with_offset, with_strata=True))
+        if not rows.complete.size:
+            raise DataError("at= has no rows.")
+        if not rows.complete.all():
             raise DataError(f"at= has missing values in {name_rows(rows.index, ~rows.complete)}.")
-        return Ratio(
-            name, RatioEstimate(self._fit, rows, position, definition, new.exog is None), self._df
-        )
+        source = RatioEstimate(fit, rows, terms, definition, call["at"] is None, multiple)
+        recipe = methodcaller(name, **{key: value for key, value in call.items() if key != "self"})
+        return Ratio(name, source, self.use_t, (recipe, (self,)))
 
     def heritability(
         self,
-        genetic: str | None = None,
+        genetic: str | Sequence[str] | None = None,
         definition: str = "combined",
-        *,
+        design: str | None = None,
         at: Any = None,
         ci: str = "delta",
+        *,
         offset: Any = None,
         exposure: Any = None,
         exog_re: Any = None,
@@ -312,11 +385,15 @@ class CombinedResults(LikelihoodModelResults):
 
         Parameters
         ----------
-        genetic : str, optional
-            The random term that is genetic.
+        genetic : str or list of str, optional
+            The random terms that are genetic; the others count as non-genetic variance. It is
+            needed unless there is one term, or just one with relationships.
         definition : {"combined", "observed", "narrow", "latent"}
             Oliveira's H2; the share of the observed variance between genetic groups; its additive
             part, which belongs in the breeder's equation; or the share on the link scale.
+        design : {"half_sib", "full_sib"}, optional
+            The term is a family effect, whose variance is a quarter or half of the additive one.
+            The result is then the narrow-sense value, unless the definition is "latent".
         at : DataFrame or dict, optional
             Rows of covariates at which to give it. The default is the mean over the fitted rows.
         ci : {"delta"}
@@ -333,18 +410,28 @@ class CombinedResults(LikelihoodModelResults):
         NotEstimableError
             If the fit did not converge or has no random term, or if the definition needs the
             variance of a time and that does not exist.
-
-        Notes
-        -----
-        The term's variance is taken as it is. A sire variance is a quarter of the additive one.
         """
+        call = dict(locals())
         choose("definition", definition, DEFINITIONS)
-        new = self._rows_of_ratio(at, offset, exposure, exog_re)
-        return self._ratio("heritability", genetic, definition, new, ci)
+        choose("design", design, tuple(FAMILY_MULTIPLES))
+        if genetic is None and len(self._fit.design.terms) > 1:
+            terms = genetic_terms(self._fit)
+        else:
+            terms = self._terms([None] if genetic is None else genetic, "heritability")  # type: ignore[list-item]
+        if design is not None:
+            if definition == "observed" or any(
+                self._fit.design.terms[t].relationship for t in terms
+            ):
+                raise ValueError(
+                    "design= scales a family variance to the additive one. It goes with neither "
+                    "definition='observed' nor a term with relationships, which is additive already."
+                )
+            definition = "latent" if definition == "latent" else "narrow"
+        return self._ratio("heritability", terms, definition, FAMILY_MULTIPLES[design], call)
 
     def icc(
         self,
-        term: str | None = None,
+        term: str | Sequence[str] | None = None,
         at: Any = None,
         ci: str = "delta",
         *,
@@ -357,8 +444,9 @@ class CombinedResults(LikelihoodModelResults):
 
         Parameters
         ----------
-        term : str, optional
-            The grouping that the two share.
+        term : str or list of str, optional
+            The groupings that the two share, and so also any that those are nested in. By default
+            they share all.
         at, ci, offset, exposure, exog_re
             As in `heritability`.
         definition : {"observed", "latent"}
@@ -368,15 +456,11 @@ class CombinedResults(LikelihoodModelResults):
         -------
         Ratio
         """
+        call = dict(locals())
         choose("definition", definition, ("observed", "latent"))
-        return self._ratio(
-            "icc", term, definition, self._rows_of_ratio(at, offset, exposure, exog_re), ci
-        )
-
-    def _rows_of_ratio(self, at: Any, offset: Any, exposure: Any, exog_re: Any) -> NewData:
-        # An offset only rescales a time, so its ratios do not need one.
-        arguments = {"offset": offset, "exposure": exposure, "exog_re": exog_re}
-        return NewData(at, arguments, with_offset=not hasattr(self._fit.family, "survival"))
+        names = [random.name for random in self._fit.design.terms] or [""]
+        terms = shared_terms(self._fit, self._terms(names if term is None else term, "ICC"))
+        return self._ratio("icc", terms, definition, 1, call)
 
     def compare(self, *others: Any) -> Comparison:
         """Lay fits side by side, with likelihood-ratio tests between the nested ones.
@@ -394,8 +478,9 @@ class CombinedResults(LikelihoodModelResults):
         if others:
             given = others[0] if isinstance(others[0], list | tuple) else others
             return compare(CombinedResultsWrapper(self), *given)
-        points = self._fit.optimum.rule.points
-        fits = [model._fit_quietly(points, self.use_t) for model in self.model._submodels()[:-1]]
+        rule, criterion = self._fit.optimum.rule, self._fit.problem.criterion
+        rule = Rule("ep") if criterion == "ep" else rule
+        fits = [m._fit_quietly(rule, criterion, self.use_t) for m in self.model._submodels()[:-1]]
         return compare(*fits, CombinedResultsWrapper(self))
 
     def _shaped(self, result: Any, exog: Any) -> Any:
@@ -443,7 +528,12 @@ class CombinedResults(LikelihoodModelResults):
         """
         choose("effects", effects, EFFECTS)
         arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
-        new = NewData(exog, arguments, groups="known" if effects == "conditional" else "ignored")
+        new = NewData(
+            exog,
+            arguments,
+            with_strata=which == "variance",
+            groups="known" if effects == "conditional" else "ignored",
+        )
         design = self._fit.design
         rows = design.rows(new) if transform or exog is None else matrix_rows(design, new)
         return self._shaped(prediction.predict(self._fit, rows, which, effects, times, q), exog)
@@ -484,7 +574,7 @@ class CombinedResults(LikelihoodModelResults):
         arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
         use = {"population": "new", "conditional": "known", "typical": "ignored"}[effects]
         design = self._fit.design
-        rows = design.rows(NewData(exog, arguments, groups=use))
+        rows = design.rows(NewData(exog, arguments, with_strata=True, groups=use))
         like = design.response if exog is None else None
         draws = pd.DataFrame(
             prediction.simulate(self._fit, rows, like, effects, nsim or 1, seed), rows.index

@@ -12,20 +12,8 @@ from sm_combined.arrays import Floats
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.points import accuracy_goal
 from sm_combined.inference.dispersion import underdispersion
+from sm_combined.results.tables import fit_statistics
 from sm_combined.results.text import Panel, Report, number, probability
-
-
-def fit_statistics(fit: Fit) -> pd.Series:
-    """SAS's criteria: AICC counts rows, and BIC counts subjects."""
-    deviance, count, rows = -2 * fit.llf, fit.params.size, fit.problem.n_rows
-    spare = rows - count - 1
-    criteria = {
-        "-2 log L": deviance,
-        "AIC": deviance + 2 * count,
-        "AICC": deviance + 2 * count * rows / spare if spare > 0 else np.nan,
-        "BIC": deviance + count * np.log(fit.n_subjects),
-    }
-    return pd.Series(criteria)
 
 
 def integration_shortfall(fit: Fit) -> str | None:
@@ -34,7 +22,7 @@ def integration_shortfall(fit: Fit) -> str | None:
     if not error > accuracy_goal(fit.llf) + fit.problem.rounding_error or fit.optimum.failure:
         return None
     distance = f"about {error:.1g} from" if np.isfinite(error) else "an unknown distance from"
-    advice = ' Pass method="quad" to spend more.' if fit.optimum.rule.thrifty else ""
+    advice = ' Pass method="quad" to spend more.' if fit.optimum.rule.method == "auto" else ""
     return (
         f"With {points} point{'s' * (points > 1)}, the most that is affordable here, the "
         f"log-likelihood is {distance} the integral.{advice}"
@@ -43,37 +31,50 @@ def integration_shortfall(fit: Fit) -> str | None:
 
 def method_name(fit: Fit) -> str:
     """How the normal effects were integrated out, in words."""
-    if not fit.design.terms:
+    if not fit.design.terms or fit.problem.is_gaussian:
         return "closed form"
+    if fit.problem.criterion == "ep":
+        return "expectation propagation"
     optimum = fit.optimum
     is_laplace = optimum.state.points == 1 and optimum.integration_error != 0
     return "Laplace" if is_laplace else "adaptive quadrature"
 
 
-def _overview(fit: Fit, response: str) -> Panel:
-    design, statistics = fit.design, fit_statistics(fit)
-    left = {"Dep. Variable": response, "Model": fit.code, "Method": "ML"}
-    left["Integration"] = method_name(fit)
+def _overview(fit: Fit, response: str, df_method: str) -> Panel:
+    design, statistics, restricted = (
+        fit.design,
+        fit_statistics(fit),
+        fit.problem.criterion == "reml",
+    )
+    left = {"Dep. Variable": response, "Model": fit.code, "Method": "REML" if restricted else "ML"}
+    if not fit.problem.is_gaussian:
+        left["Integration"] = method_name(fit)
+    if fit.problem.likelihood.dimensions:
+        left["Quadrature points"] = str(fit.optimum.state.points)
     right = {"No. Observations": len(design.index), "Obs. not used": design.n_dropped}
     right |= design.response.tally()
     for term in design.terms:
-        left["Quadrature points"] = str(fit.optimum.state.points)
-        left["Subject variable"] = term.name
-        right["Subjects"] = len(term.levels)
-        right["Max obs. per subject"] = np.bincount(term.codes).max()
+        if len(design.terms) == 1:
+            left["Subject variable"] = term.name
+            right |= {"Subjects": term.n_recorded, "Max obs. per subject": term.sizes.max()}
+        else:
+            right[f"Levels of {term.name}"] = term.n_recorded
+        if term.relationship:
+            left[f"Relatives of {term.name}"] = f"{term.relationship.kind} of {len(term.levels)}"
+    if df_method != "subjects":
+        left["DF method"] = df_method.capitalize()
     left["Converged"] = "Yes" if fit.optimum.failure is None else "No"
     left |= {"Parameters": str(fit.params.size), "Log-Likelihood": f"{fit.llf:.3f}"}
-    criteria = {
-        f"BIC ({'subjects' if design.terms else 'rows'})" if name == "BIC" else name: f"{value:.1f}"
-        for name, value in statistics.items()
-    }
+    labels = {"BIC": f"BIC ({'subjects' if design.terms else 'rows'})"}
+    labels |= {"-2 log L": "-2 res log L"} if restricted else {}
+    criteria = {labels.get(name, name): f"{value:.1f}" for name, value in statistics.items()}
     pairs = zip_longest(left.items(), (right | criteria).items(), fillvalue=("", ""))
     rows = [[a and f"{a}:", b, c and f" {c}:", str(d)] for (a, b), (c, d) in pairs]
     return Panel(rows, "lrlr")
 
 
 def _fixed_effects(table: pd.DataFrame, ends: list[str]) -> Panel:
-    use_t = np.isfinite(table["df"]).all()
+    use_t = not np.isinf(table["df"]).all()
     letter = "t" if use_t else "z"
     rows = [
         [
@@ -136,15 +137,17 @@ def _notes(fit: Fit) -> Iterator[str]:
 
 
 def summarise(
-    fit: Fit, fixed: pd.DataFrame, limits: Floats, alpha: float, response: str, title: str | None
+    fit: Fit,
+    fixed: pd.DataFrame,
+    limits: Floats,
+    alpha: float,
+    response: str,
+    title: str | None,
+    df_method: str,
 ) -> Report:
     """Lay out the overview, the fixed effects, the variance parts and the notes."""
-    parts = [fit.family.name, *["Gamma"] * fit.family.overdispersion]
-    parts += ["Normal"] * bool(fit.design.terms)
     ends = [f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
-    panels = [
-        _overview(fit, response),
-        _fixed_effects(fixed, ends),
-        _variance_parts(fit, limits, ends),
-    ]
-    return Report(title or f"{'-'.join(parts)} Model Results", panels, list(_notes(fit)))
+    overview = _overview(fit, response, df_method)
+    panels = [overview, _fixed_effects(fixed, ends), _variance_parts(fit, limits, ends)]
+    title = title or f"{fit.family.title(bool(fit.design.terms))} Model Results"
+    return Report(title, panels, list(_notes(fit)))

@@ -1,0 +1,235 @@
+"""A pedigree as people keep it, and the additive relationships that follow from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from sm_combined.arrays import Floats, Ints
+from sm_combined.covariance.descent import inbreed, parents_first, transmit
+from sm_combined.covariance.relationship import MOST_INDIVIDUALS, Relationship
+from sm_combined.errors import DataError, listing
+from sm_combined.labels import label_key, match_labels, plain_label
+
+UNKNOWN = ("", "0", "0.0", ".", "*", "-", "?", "-1", "-9", "-99", "-999", "na", "n/a", "nan")
+UNKNOWN += ("<na>", "none", "null", "unknown", "unk")
+
+
+def _distinct(column: pd.Series) -> tuple[Ints, list[Any]]:
+    """Codes into the column's labels, with -1 for NaN."""
+    if column.dtype.kind == "f" and column.abs().max() >= 2**53:
+        raise DataError(
+            f"Column {column.name!r} has identifiers too long for the floats that they were read "
+            "as, so digits are lost. Read the file with dtype=str."
+        )
+    codes, uniques = pd.factorize(column)
+    return codes, [x.strip() if isinstance(x, str) else plain_label(x) for x in uniques.tolist()]
+
+
+class Pedigree(Relationship):
+    """Individuals and their parents, for ``relationships={"animal": Pedigree(frame)}``.
+
+    Parameters
+    ----------
+    frame : DataFrame
+        A row for each individual, in any order. A parent needs no row of its own, and can be sire
+        in one row and dam in another, or both in one. Repeated rows must agree.
+    id, sire, dam : str
+        The names of the columns. Identifiers match whether they are 12, 12.0 or "12".
+    unknown : iterable, optional
+        What stands for an unknown parent, besides NaN. The default is blank, 0, ".", "*", "-",
+        "?", -1, -9, -99, -999, "NA", "none", "null" and "unknown", in any case. A label that has a
+        row of its own, with other parents than itself, is always an individual.
+
+    Attributes
+    ----------
+    labels : list
+        The individuals: those with a row in that order, and then the other parents.
+
+    Raises
+    ------
+    DataError
+        For a loop or for conflicting rows, naming the individuals.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from sm_combined import Pedigree
+    >>> selfed = pd.DataFrame({"id": ["S2", "S1"], "sire": ["S1", "P"], "dam": ["S1", "P"]})
+    >>> Pedigree(selfed).inbreeding.to_dict()
+    {'S2': 0.75, 'S1': 0.5, 'P': 0.0}
+    """
+
+    kind = "pedigree"
+
+    def __init__(
+        self,
+        frame: pd.DataFrame,
+        id: str = "id",
+        sire: str = "sire",
+        dam: str = "dam",
+        unknown: Iterable[Any] = UNKNOWN,
+    ) -> None:
+        frame = pd.DataFrame(frame)
+        if lacking := [name for name in (id, sire, dam) if name not in frame.columns]:
+            raise DataError(
+                f"The pedigree has no column {listing(lacking)}. It has {listing(frame.columns)}: "
+                "name the right ones with id=, sire= and dam=."
+            )
+        spellings = (
+            unknown if isinstance(unknown, Iterable) and not isinstance(unknown, str) else [unknown]
+        )
+        self.unknown = sorted({"", *(label_key(label).lower() for label in spellings)})
+        self.labels: list[Any] = []
+        self.parents = self._read(frame[id], frame[sire], frame[dam])
+        self._order, path = parents_first(self.parents)
+        if path.size:
+            loop = [repr(self.labels[i]) for i in path[np.argmax(path == path[-1]) :]]
+            loop = loop if len(loop) <= 12 else [*loop[:6], "...", *loop[-5:]]
+            raise DataError(f"The pedigree has a loop: {' is a child of '.join(loop)}.")
+
+    def _enrol(self, labels: list[Any]) -> Ints:
+        """The position of each label, after adding those that are new; -1 for an unknown parent."""
+        found = match_labels(labels, self.labels)
+        added: dict[str, int] = {}
+        for i in np.flatnonzero(found < 0).tolist():
+            if not self.means_unknown(labels[i]):
+                found[i] = added.setdefault(label_key(labels[i]), len(self.labels))
+                if found[i] == len(self.labels):
+                    self.labels.append(labels[i])
+        return np.append(found, -1)
+
+    def _read(self, ids: pd.Series, sires: pd.Series, dams: pd.Series) -> Ints:
+        (codes, labels), *sides = (_distinct(column) for column in (ids, sires, dams))
+        keys = [label_key(label) for label in labels]
+        nameless = np.array([*(key == "" for key in keys), True])[codes]
+        for i in [i for i, key in enumerate(keys) if key.lower() in self.unknown]:
+            # A row such as (0, 0, 0) is a placeholder, where (0, NaN, NaN) is an individual.
+            for parent, names in sides:
+                nameless |= (codes == i) & (
+                    np.append(match_labels(names, [labels[i]]), -1)[parent] == 0
+                )
+        first = {keys[i]: labels[i] for i in pd.unique(codes[~nameless]).tolist()}
+        self.labels = list(first.values())
+        own = np.append(match_labels(labels, self.labels), -1)[codes]
+        given = np.column_stack([self._enrol(names)[parent] for parent, names in sides])
+        if (orphans := nameless & (given >= 0).any(axis=1)).any():
+            raise DataError(
+                f"The pedigree has parents but no id in rows {listing(ids.index[orphans])}."
+            )
+        if not self.labels:
+            raise DataError("The pedigree has no individuals.")
+        own, given = own[~nameless], given[~nameless]
+        parents = np.full((len(self.labels), 2), -1, np.intp)
+        parents[own] = given
+        if (clash := (np.sort(parents[own]) != np.sort(given)).any(axis=1)).any():
+            names = listing(self.labels[i] for i in np.unique(own[clash]))
+            raise DataError(f"The pedigree has rows with different parents for {names}. Keep one.")
+        return parents
+
+    def means_unknown(self, label: Any) -> bool:
+        return label_key(label).lower() in self.unknown
+
+    @cached_property
+    def _coefficients(self) -> tuple[Floats, Floats]:
+        bred = np.flatnonzero((self.parents >= 0).all(axis=1))
+        children = bred[np.argsort(self.parents[bred, 0], kind="stable")]
+        starts = np.searchsorted(self.parents[children, 0], np.arange(len(self.labels) + 1))
+        return inbreed(self.parents, self._order, children, starts)
+
+    @property
+    def inbreeding(self) -> pd.Series:
+        """Each individual's inbreeding coefficient."""
+        return pd.Series(self._coefficients[0], self.labels, name="inbreeding", copy=True)
+
+    @property
+    def diagonal(self) -> Floats:
+        return 1 + self._coefficients[0]
+
+    @property
+    def log_determinant(self) -> float:
+        return float(np.log(self._coefficients[1]).sum())
+
+    @property
+    def is_identity(self) -> bool:
+        return bool((self.parents < 0).all())
+
+    @cached_property
+    def precision(self) -> sparse.csr_array:
+        size, (children, sides) = len(self.labels), np.nonzero(self.parents >= 0)
+        halves = (np.full(children.size, 0.5), (children, self.parents[children, sides]))
+        deviations = sparse.eye_array(size) - sparse.csr_array(halves, shape=(size, size))
+        return (deviations.T @ sparse.diags_array(1 / self._coefficients[1]) @ deviations).tocsr()
+
+    def root_times(self, x: Floats, transpose: bool = False) -> Floats:
+        spread = np.sqrt(self._coefficients[1])[:, None]
+        out = np.array(x if transpose else spread * x, order="C")
+        transmit(self.parents, self._order, out, transpose)
+        return spread * out if transpose else out
+
+    def inverse(self) -> sparse.csr_array:
+        """The inverse of the relationship matrix, built directly by Henderson's rules.
+
+        Returns
+        -------
+        scipy.sparse.csr_array
+            In the order of ``labels``.
+        """
+        return self.precision.copy()
+
+    def matrix(self, individuals: Iterable[Any] | None = None) -> pd.DataFrame:
+        """The additive relationship matrix A. Fitting never needs it.
+
+        Parameters
+        ----------
+        individuals : iterable, optional
+            Those to include; by default, all.
+
+        Returns
+        -------
+        DataFrame
+            Square, with the individuals as index and columns.
+        """
+        wanted = self.labels if individuals is None else list(individuals)
+        if len(wanted) > MOST_INDIVIDUALS:
+            raise DataError(
+                f"A dense matrix is limited to {MOST_INDIVIDUALS} individuals, and this would have "
+                f"{len(wanted)}. Choose some with individuals=, or use inverse()."
+            )
+        positions = match_labels(wanted, self.labels)
+        if (positions < 0).any():
+            lacking = (label for label, at in zip(wanted, positions, strict=True) if at < 0)
+            raise DataError(f"The pedigree does not have {listing(lacking)}.")
+        matrix = np.empty((positions.size, positions.size))
+        for start in range(0, positions.size, 128):
+            chunk = positions[start : start + 128]
+            picks = np.zeros((len(self.labels), chunk.size))
+            picks[chunk, np.arange(chunk.size)] = 1
+            matrix[:, start : start + 128] = self.times(picks)[positions]
+        labels = [self.labels[i] for i in positions]
+        return pd.DataFrame((matrix + matrix.T) / 2, labels, labels)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The cleaned pedigree.
+
+        Returns
+        -------
+        DataFrame
+            ``id``, ``sire`` and ``dam`` for every individual, with None for an unknown parent.
+        """
+        names = np.fromiter([*self.labels, None], object)
+        columns = {
+            "id": names[:-1],
+            "sire": names[self.parents[:, 0]],
+            "dam": names[self.parents[:, 1]],
+        }
+        return pd.DataFrame(columns, dtype=object)
+
+    def __repr__(self) -> str:
+        founders, inbreeding = (self.parents < 0).all(axis=1).sum(), self._coefficients[0].mean()
+        return f"<Pedigree of {len(self.labels)}, with {founders} founders and mean inbreeding {inbreeding:.4f}>"

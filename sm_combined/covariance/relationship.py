@@ -1,0 +1,141 @@
+"""Known covariance between the levels of a grouping: the interface, and dense matrices."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.linalg import lapack
+
+from sm_combined.arrays import Floats
+from sm_combined.errors import DataError, listing
+from sm_combined.labels import label_key, match_labels, plain_label
+
+# A singular matrix has no inverse, so its null directions get this share of the mean diagonal.
+_RIDGE = 1e-8
+# Rounding a singular matrix for a file leaves eigenvalues a little below zero.
+_ROUNDING = 1e-2
+#: A fit holds about eight arrays of this order squared.
+MOST_INDIVIDUALS = 12_000
+
+
+class Relationship(ABC):
+    """A covariance matrix K = R R' among labelled individuals."""
+
+    labels: list[Any]
+    kind: str  # for messages
+    #: How much of a log-likelihood its conditioning loses to rounding.
+    rounding_error = 0.0
+
+    @property
+    @abstractmethod
+    def precision(self) -> Any:
+        """The inverse of K, as a sparse or a dense array."""
+
+    @property
+    @abstractmethod
+    def log_determinant(self) -> float:
+        """Of K."""
+
+    @property
+    @abstractmethod
+    def diagonal(self) -> Floats:
+        """Of K."""
+
+    @property
+    @abstractmethod
+    def is_identity(self) -> bool:
+        """Whether the individuals are in fact unrelated."""
+
+    @abstractmethod
+    def root_times(self, x: Floats, transpose: bool = False) -> Floats:
+        """``R @ x`` or ``R.T @ x``, for x with a row for each individual."""
+
+    def times(self, x: Floats) -> Floats:
+        """``K @ x``."""
+        return self.root_times(self.root_times(x, transpose=True))
+
+    def means_unknown(self, label: Any) -> bool:
+        """Whether a label that matches no individual stands for a missing one."""
+        return False
+
+
+def _aligned(frame: pd.DataFrame, name: str) -> tuple[list[Any], Floats]:
+    what = f"The relationship matrix of {name!r}"
+    if frame.shape[0] != frame.shape[1]:
+        raise DataError(
+            f"{what} must be square, with the individuals as its index and its columns, but has "
+            f"shape {frame.shape}. Read it with index_col=0, or wrap a pedigree in Pedigree()."
+        )
+    if len(frame) > MOST_INDIVIDUALS:
+        raise DataError(f"{what} has {len(frame)} individuals; the limit is {MOST_INDIVIDUALS}.")
+    labels = [plain_label(x.strip() if isinstance(x, str) else x) for x in frame.index]
+    if twice := [key for key, count in Counter(map(label_key, labels)).items() if count > 1]:
+        raise DataError(f"{what} has more than one row for {listing(twice)}.")
+    columns = match_labels(labels, list(frame.columns))
+    if (columns < 0).any():
+        lacking = listing(label for label, at in zip(labels, columns, strict=True) if at < 0)
+        raise DataError(f"{what} has a row but no column for {lacking}.")
+    try:
+        matrix = frame.to_numpy(np.float64, na_value=np.nan)[:, columns]
+    except (TypeError, ValueError) as error:
+        raise DataError(f"{what} must hold numbers: {error}") from error
+    scale = abs(matrix.diagonal()).mean()
+    for fault, where in [
+        ("has no finite value", ~np.isfinite(matrix)),
+        ("is not symmetric", abs(matrix - matrix.T) > 1e-6 * scale),
+    ]:
+        if where.any():
+            row, column = np.argwhere(where)[0]
+            raise DataError(f"{what} {fault} at {labels[row]!r} and {labels[column]!r}.")
+    return labels, (matrix + matrix.T) / 2
+
+
+class DenseRelationship(Relationship):
+    """A labelled matrix that is positive semidefinite, up to rounding."""
+
+    kind = "relationship matrix"
+
+    def __init__(self, frame: pd.DataFrame, name: str) -> None:
+        self.labels, matrix = _aligned(frame, name)
+        self._diagonal = matrix.diagonal().copy()
+        self._is_identity = np.count_nonzero(matrix) == len(matrix) and (self._diagonal == 1).all()
+        scale = self._diagonal.mean()
+        root, failed = lapack.dpotrf(matrix, lower=1)
+        if failed or root.diagonal().min() ** 2 < 100 * _RIDGE * scale:
+            self.rounding_error = 1e-16 / _RIDGE * len(matrix)
+            ridge = _RIDGE * scale * np.eye(len(matrix))
+            root, failed = lapack.dpotrf(matrix + ridge, lower=1)
+        if failed:
+            values, vectors = np.linalg.eigh(matrix)
+            if values[0] <= -_ROUNDING * scale:
+                raise DataError(
+                    f"The relationship matrix of {name!r} is no covariance matrix: it has the "
+                    f"eigenvalue {values[0]:.3g}. Compute it afresh, or save it with more decimals."
+                )
+            root, _ = lapack.dpotrf(vectors * values.clip(0) @ vectors.T + ridge, lower=1)
+        self._root = root
+
+    @cached_property
+    def precision(self) -> Floats:
+        lower = lapack.dpotri(self._root, lower=1)[0]
+        return lower + np.tril(lower, -1).T
+
+    @property
+    def log_determinant(self) -> float:
+        return float(2 * np.log(self._root.diagonal()).sum())
+
+    @property
+    def diagonal(self) -> Floats:
+        return self._diagonal
+
+    @property
+    def is_identity(self) -> bool:
+        return bool(self._is_identity)
+
+    def root_times(self, x: Floats, transpose: bool = False) -> Floats:
+        return (self._root.T if transpose else self._root) @ x

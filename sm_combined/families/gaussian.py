@@ -1,0 +1,69 @@
+"""Measurements: ``Y | b ~ N(eta, v)``, with a residual variance v for each stratum."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sm_combined.arrays import Floats, Ints
+from sm_combined.families.base import Family, Guess, Shapes, Uncensored
+
+
+@dataclass(frozen=True)
+class Measurements(Uncensored):
+    """Real numbers."""
+
+    @property
+    def drift(self) -> Floats:
+        return np.zeros(self.y.size)
+
+
+class Gaussian(Family[Measurements]):
+    """Normal outcomes with the identity link. Their integral is exact, so they need no density."""
+
+    name = "Linear"
+
+    @property
+    def symbols(self) -> str:
+        return "v"
+
+    def code(self, mixed: bool) -> str:
+        return "LMM" if mixed else "LM"
+
+    def title(self, mixed: bool) -> str:
+        return "Linear Mixed" if mixed else "Linear"
+
+    def shape_names(self, strata: Sequence[str]) -> list[str]:
+        return [f"var(residual, {label})" for label in strata] or ["var(residual)"]
+
+    def shapes(self, values: Floats) -> Shapes:
+        return Shapes(v=values)
+
+    def shape_covariate(self, response: Measurements) -> Floats:
+        return -response.y
+
+    def crude_predictor(self, response: Measurements) -> Floats:
+        return np.zeros(response.y.size)
+
+    def guess(self, response: Measurements, centre: Floats, eta: Floats, groups: Ints) -> Guess:
+        errors, sizes = response.y + centre - eta, np.bincount(groups)
+        means = np.bincount(groups, errors) / sizes
+        within = errors - means[groups]
+        variance = (within @ within + errors.var()) / (groups.size - sizes.size + 1)
+        return Guess(Shapes(v=np.array([variance])), means, variance / sizes)
+
+    def mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        return eta
+
+    def variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        return s + shapes.v
+
+    def share(self, definition: str, eta: Floats, s: Floats, g: Floats, shapes: Shapes) -> Floats:
+        return g / (s + shapes.v)
+
+    def draw(
+        self, rng: np.random.Generator, eta: Floats, shapes: Shapes, like: Measurements | None
+    ) -> np.ndarray:
+        return rng.normal(eta, np.sqrt(shapes.v))

@@ -1,0 +1,69 @@
+"""Moments and heritability of families whose log mean is linear in the predictor.
+
+Let s be the variance of a row's normal effects, g its genetic part, V(s) the variance of the
+outcome, m its mean, and c the slope of log m in the predictor::
+
+    combined   1 - V(s - g) / V(s)              Oliveira (2014)
+    observed   m^2 (exp(c^2 g) - 1) / V(s)      de Villemereuil et al. (2016); also the ICC
+    narrow     m^2 c^2 g / V(s)                 its additive part
+    latent     g / (s + the family's variance on the scale of the predictor)
+"""
+
+from abc import abstractmethod
+
+import numpy as np
+
+from sm_combined.arrays import Floats
+from sm_combined.families.base import Family, R, Shapes
+
+
+def log_expm1(x: Floats) -> Floats:
+    """``log(exp(x) - 1)`` without overflow; minus infinity at 0."""
+    with np.errstate(divide="ignore"):
+        return x + np.log(-np.expm1(-x))
+
+
+class LogLinkFamily(Family[R]):
+    """Works in logs throughout, so that a large variance cannot overflow."""
+
+    @abstractmethod
+    def mean_slope(self, shapes: Shapes) -> float:
+        """The derivative of the log mean in ``eta``."""
+
+    @abstractmethod
+    def log_mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        """The log of the mean; infinite if there is none."""
+
+    @abstractmethod
+    def log_relative_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        """The log of the variance over the squared mean."""
+
+    @abstractmethod
+    def latent_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        """The variance that the outcome and the gamma effect add on the scale of ``eta``."""
+
+    def mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        with np.errstate(over="ignore"):
+            return np.exp(self.log_mean(eta, s, shapes))
+
+    def variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        if not self.has_variance(shapes):
+            return np.full(eta.shape, np.inf)
+        with np.errstate(over="ignore"):
+            return np.exp(
+                2 * self.log_mean(eta, s, shapes) + self.log_relative_variance(eta, s, shapes)
+            )
+
+    def share(self, definition: str, eta: Floats, s: Floats, g: Floats, shapes: Shapes) -> Floats:
+        if definition == "latent":
+            return g / (s + self.latent_variance(eta, s, shapes))
+        total, genetic = (
+            self.log_relative_variance(eta, s, shapes),
+            self.mean_slope(shapes) ** 2 * g,
+        )
+        if definition == "observed":
+            return np.exp(log_expm1(genetic) - total)
+        if definition == "narrow":
+            return genetic * np.exp(-total)
+        # Taking g away also lowers the squared mean, by the factor exp(-c^2 g).
+        return 0 - np.expm1(self.log_relative_variance(eta, s - g, shapes) - genetic - total)

@@ -1,0 +1,51 @@
+"""When two labels name the same thing, however pandas happened to read them."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from sm_combined.arrays import Ints
+
+_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
+
+
+def plain_label(label: Any) -> Any:
+    """12.0 as 12: pandas reads whole numbers as floats once one of them is missing."""
+    if type(label) in (str, int):
+        return label
+    label = label.item() if isinstance(label, np.number | np.bool_ | np.str_) else label
+    is_whole = isinstance(label, float) and label.is_integer() and abs(label) < 2**53
+    return int(label) if is_whole else label
+
+
+def label_key(label: Any) -> str:
+    """What must agree for two labels to be the same, so that 12, 12.0 and "12" match."""
+    return str(plain_label(label)).strip()
+
+
+def _loosely(key: str) -> str:
+    digits = key[:-2] if _WHOLE_FLOAT.fullmatch(key) else key
+    return digits.lstrip("0") or "0" if digits.isdigit() else digits
+
+
+def match_labels(labels: Sequence[Any], among: Sequence[Any]) -> Ints:
+    """The position of each label among others, or -1.
+
+    "012" and "12.0" match 12 too, since that is what pandas makes of them in a numeric column, but
+    only where that leaves no doubt.
+    """
+    position = {label_key(label): i for i, label in enumerate(among)}
+    keys = [label_key(label) for label in labels]
+    found = np.array([position.get(key, -1) for key in keys], np.intp)
+    if (found < 0).any():
+        loose = {_loosely(key): i for key, i in position.items()}
+        rivals = Counter(map(_loosely, position))
+        spellings = Counter(map(_loosely, set(keys)))
+        for i in np.flatnonzero(found < 0):
+            key = _loosely(keys[i])
+            if rivals[key] == spellings[key] == 1:
+                found[i] = loose[key]
+    return found

@@ -1,0 +1,93 @@
+"""A fill-reducing order for a sparse symmetric matrix, with the pattern of its Cholesky factor.
+
+This is multiple minimum degree (Liu 1985) on the explicit elimination graph. Each round takes
+unconnected nodes of low degree. It stops once the rest is better treated as dense, which is where
+general-purpose orderings spend nearly all their time on pedigrees and crossed designs.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+from numba import njit
+from scipy import sparse
+
+from sm_combined.arrays import Bools, Ints
+
+# LAPACK is so much faster than a scalar loop that a column this full belongs in the dense part.
+_DENSE_SHARE = 0.15
+_SMALL = 24
+_MOST_EDGES = 4 * 10**7
+
+
+class Elimination(NamedTuple):
+    """``order`` lists the sparse head and then the dense tail.
+
+    Row j of ``pattern`` holds the new positions of column j of the factor, the diagonal first.
+    """
+
+    order: Ints
+    pattern: sparse.csr_array
+
+
+@njit(cache=True, nogil=True)
+def _choose(starts: Ints, neighbours: Ints, candidates: Ints, budget: float) -> Ints:
+    """Unconnected candidates, each with those neighbours that have just the same neighbours."""
+    claimed_by, chosen = np.full(starts.size - 1, -1), np.empty(candidates.size, np.intp)
+    waiting = np.zeros(starts.size - 1, np.bool_)
+    for node in candidates:
+        waiting[node] = True
+    count = 0
+    for node in candidates:
+        if not waiting[node] or budget < 0:
+            continue
+        degree = starts[node + 1] - starts[node]
+        for at in range(starts[node], starts[node + 1]):
+            claimed_by[neighbours[at]] = node
+        for at in range(starts[node], starts[node + 1]):
+            other = neighbours[at]
+            same = waiting[other] and starts[other + 1] - starts[other] == degree
+            waiting[other] = False
+            if same:
+                for beyond in range(starts[other], starts[other + 1]):
+                    same &= claimed_by[neighbours[beyond]] == node
+            if same:
+                chosen[count] = other
+                count += 1
+                budget -= degree * degree
+    return chosen[:count]
+
+
+def eliminate(size: int, rows: Ints, columns: Ints, dense: Bools) -> Elimination:
+    """Order the matrix with these nonzeros. The ``dense`` nodes go to the tail, whatever else."""
+    nodes = np.arange(size)
+    edges = (np.concatenate([rows, columns, nodes]), np.concatenate([columns, rows, nodes]))
+    small = tuple(part.astype(np.int32) for part in edges)
+    graph = sparse.csr_array((np.ones(small[0].size, bool), small), shape=(size, size))
+    head, reached, lengths = [nodes[:0]], [nodes[:0]], [np.zeros(1, np.intp)]
+    while nodes.size > _SMALL and graph.nnz < _MOST_EDGES:
+        degrees = np.diff(graph.indptr)
+        candidates = np.flatnonzero(~dense[nodes] & (degrees <= _DENSE_SHARE * nodes.size))
+        if not candidates.size:
+            break
+        candidates = candidates[np.argsort(degrees[candidates], kind="stable")]
+        ranked = degrees[candidates]
+        limit = max(1.5 * ranked[0] + 2, ranked[min(nodes.size // 3, ranked.size - 1)])
+        structure = (part.astype(np.intp) for part in (graph.indptr, graph.indices))
+        chosen = _choose(*structure, candidates[ranked <= limit], float(_MOST_EDGES))
+        cliques = graph[chosen]
+        head.append(nodes[chosen])
+        reached.append(nodes[cliques.indices])
+        lengths.append(np.diff(cliques.indptr))
+        left = np.delete(np.arange(nodes.size), chosen)
+        cliques = cliques[:, left]
+        graph, nodes = graph[left][:, left] + cliques.T.tocsr() @ cliques, nodes[left]
+    order = np.concatenate([*head, nodes])
+    places, starts = np.argsort(order)[np.concatenate(reached)], np.cumsum(np.concatenate(lengths))
+    shape = (size - nodes.size, size)
+    pattern = sparse.csr_array((np.ones(places.size, bool), places, starts), shape=shape)
+    if shape[0]:
+        pattern = sparse.triu(pattern, format="csr")
+    pattern.sort_indices()
+    return Elimination(order, pattern)

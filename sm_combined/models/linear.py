@@ -1,0 +1,95 @@
+"""The linear mixed model."""
+
+from typing import Any
+
+from sm_combined.estimation.optimisers import OPTIMISERS
+from sm_combined.estimation.points import Rule
+from sm_combined.families.gaussian import Gaussian
+from sm_combined.models.base import MOST_STEPS, CombinedModel
+from sm_combined.results.linear import LinearMixedResults
+from sm_combined.results.prediction import choose
+from sm_combined.results.results import CombinedResultsWrapper
+
+
+class LinearMixed(CombinedModel):
+    """A normal outcome with any nested, crossed and related random effects.
+
+    Parameters
+    ----------
+    endog : str or array_like
+        A formula in lme4's syntax, such as ``"yield ~ rep + (1|gen) + (1|rep:block)"``, or the
+        measurements.
+    exog : DataFrame or array_like, optional
+        The data of the formula, or the fixed-effect matrix.
+    dispersion : str or array_like, optional
+        A residual variance for each level of a factor: ``"~ site"``, or with arrays the labels.
+    formula, data, groups, exog_re, re_formula, relationships, offset : optional
+        As in `PoissonGammaNormal`.
+    subset, missing, eval_env : optional
+        As in `PoissonGammaNormal`.
+
+    Examples
+    --------
+    >>> from sm_combined import LinearMixed, datasets
+    >>> maize = datasets.load_maize()  # synthetic
+    >>> fit = LinearMixed("ntb ~ 1 + (1|genotype)", maize[maize.environment == 1]).fit(reml=False)
+    >>> round(float(fit.heritability()), 3)
+    0.193
+    """
+
+    _family_type = Gaussian
+    _results_type = LinearMixedResults
+
+    def __init__(
+        self,
+        endog: Any = None,
+        exog: Any = None,
+        *,
+        formula: str | None = None,
+        data: Any = None,
+        groups: Any = None,
+        exog_re: Any = None,
+        re_formula: str | None = None,
+        relationships: Any = None,
+        dispersion: Any = None,
+        offset: Any = None,
+        subset: Any = None,
+        missing: str = "drop",
+        eval_env: Any = None,
+    ) -> None:
+        self._build({name: value for name, value in locals().items() if name != "self"})
+
+    def fit(  # type: ignore[override]
+        self,
+        reml: bool = True,
+        nobound: bool = False,
+        method: str = "auto",
+        start_params: Any = None,
+        maxiter: int = MOST_STEPS,
+        cov_type: str = "nonrobust",
+        use_t: bool = True,
+        disp: bool = False,
+    ) -> CombinedResultsWrapper:
+        """Maximise the restricted or the full likelihood.
+
+        Parameters
+        ----------
+        reml : bool
+            False gives maximum likelihood.
+        method : str
+            "auto" takes average-information steps in a trust region. "newton", "bfgs", "lbfgs",
+            "nm" and "powell" run that statsmodels optimiser first.
+        use_t : bool
+            Use t with Satterthwaite's degrees of freedom in tests and limits, or else z.
+        nobound, start_params, maxiter, cov_type, disp : optional
+            As in `PoissonGammaNormal.fit`.
+
+        Returns
+        -------
+        LinearMixedResults
+        """
+        choose("reml", reml, (True, False))
+        choose("method", method, ("auto", *OPTIMISERS))
+        problem = self._problem.using("reml" if reml else "ml")
+        options = (nobound, start_params, maxiter, cov_type, use_t, disp)
+        return self._maximise(problem, Rule("quad", 1), method, *options)

@@ -1,0 +1,57 @@
+"""Estimates as labelled tables."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Floats
+from sm_combined.estimation.fit import Fit
+from sm_combined.inference.effects import predicted_effects
+from sm_combined.inference.limits import critical_value, two_sided_p
+
+
+def wald_table(
+    estimate: Floats, se: Floats, df: float | Floats, alpha: float, index: Any
+) -> pd.DataFrame:
+    """``estimate, se, df, t, p, lower, upper``."""
+    with np.errstate(divide="ignore", invalid="ignore"):
+        t, reach = estimate / se, critical_value(alpha, df) * se
+    columns = {"estimate": estimate, "se": se, "df": df, "t": t, "p": two_sided_p(t, df)}
+    return pd.DataFrame(columns | {"lower": estimate - reach, "upper": estimate + reach}, index)
+
+
+def blup_table(fit: Fit, position: int) -> pd.DataFrame:
+    """``estimate, se, reliability, rank`` by level, or by level and effect."""
+    term = fit.design.terms[position]
+    modes, errors, variances = predicted_effects(fit, position)
+    unexplained = np.divide(errors, variances, np.ones(errors.shape), where=variances > 0)
+    index = pd.Index(term.levels, name=term.name, tupleize_cols=False)
+    if len(term.effects) > 1:
+        index = pd.MultiIndex.from_product([index, term.effects], names=[term.name, "effect"])
+    columns = {"estimate": modes, "se": np.sqrt(errors), "reliability": 1 - unexplained.clip(0, 1)}
+    columns["rank"] = pd.DataFrame(modes).rank(method="min", ascending=False).to_numpy(int)
+    return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, index)
+
+
+def covariance_tables(fit: Fit) -> dict[str, pd.DataFrame]:
+    """The covariance matrix of each random term, by its name."""
+    tables = {}
+    for span in fit.coordinates.spans:
+        lower, effects = span.term.covariance.factor(fit.params[span.at]), span.term.effects
+        tables[span.term.name] = pd.DataFrame(lower + np.tril(lower, -1).T, effects, effects)
+    return tables
+
+
+def fit_statistics(fit: Fit) -> pd.Series:
+    """SAS's criteria: AICC counts rows and BIC subjects. Under REML, fixed effects do not count."""
+    absorbed = fit.coordinates.fixed.stop * (fit.problem.criterion == "reml")
+    deviance, count, rows = -2 * fit.llf, fit.params.size - absorbed, fit.problem.n_rows - absorbed
+    spare = rows - count - 1
+    criteria = {
+        "-2 log L": deviance,
+        "AIC": deviance + 2 * count,
+        "AICC": deviance + 2 * count * rows / spare if spare > 0 else np.nan,
+        "BIC": deviance + count * np.log(fit.n_subjects if fit.design.terms else rows),
+    }
+    return pd.Series(criteria)
