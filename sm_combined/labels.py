@@ -23,7 +23,7 @@ def plain_label(label: Any) -> Any:
 
 def label_key(label: Any) -> str:
     """What must agree for two labels to be the same, so that 12, 12.0 and "12" match."""
-    return str(plain_label(label)).strip()
+    return (label if type(label) is str else str(plain_label(label))).strip()
 
 
 def _loosely(key: str) -> str:

@@ -16,7 +16,8 @@ from scipy import sparse
 from sm_combined.arrays import Floats
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
-from sm_combined.likelihood.gaussian import Equations, GaussianLikelihood
+from sm_combined.likelihood.gaussian import GaussianLikelihood
+from sm_combined.likelihood.henderson import Equations, Solved
 
 _MOST_CELLS = 4 * 10**6  # functions times rows at a time
 
@@ -45,13 +46,16 @@ def _root_slopes(fit: Fit) -> Floats:
 def _errors(equations: Equations, fixed: Floats, random: Floats) -> tuple[Floats, Floats]:
     """The error variance of each function, and its gradient."""
     system, curvature, root = equations.system, equations.curvature, equations.covariance_root
-    u_x = equations.of_design[0]
+    u_x = equations.of_design.u
     pulled = system.transform(random, curvature.factors)
     in_fixed = (fixed - pulled @ u_x.T) @ root.T @ root
     in_random = curvature.factor.solve(pulled) - in_fixed @ u_x
     variance = (fixed * in_fixed).sum(axis=1) + (pulled * in_random).sum(axis=1)
-    weights = equations.weights * (in_fixed @ equations.likelihood.x + equations.spread(in_random))
-    return variance, equations.chain(*equations.outer_forms(in_random, weights))
+    weights = in_fixed @ equations.x
+    system.add_to_rows(equations.effects(in_random), weights)
+    return variance, equations.chain(
+        equations.form_slopes(Solved(in_random, equations.weights * weights))
+    )
 
 
 def _predict(
@@ -94,7 +98,9 @@ def kenward_roger(fit: Fit, fixed: Floats) -> Predicted:
     # The average information is the mean of the observed and the expected.
     observed = np.zeros((slopes.size,) * 2)
     observed[free] = np.linalg.inv(fit.optimum.covariance[first:, first:][free])
-    for span, slope in zip(fit.coordinates.spans, equations.slopes()[1], strict=True):
+    for span, slope in zip(
+        fit.coordinates.spans, equations.slopes(True).in_covariances, strict=True
+    ):
         own = slice(span.at.start - first, span.at.stop - first)
         observed[own, own] += span.term.covariance.bend(fit.point[span.at], slope)
     expected = 2 * equations.average_information()[0] * np.outer(slopes, slopes) - observed
@@ -103,7 +109,9 @@ def kenward_roger(fit: Fit, fixed: Floats) -> Predicted:
     estimate, variance, df = _predict(fit, equations, fixed, None, spread)
     root = equations.covariance_root
     for row, weights in enumerate(fixed @ fit.coordinates.whiten @ root.T @ root):
-        working = equations.working_vectors(*(weights @ part for part in equations.of_design))
+        working = equations.working_vectors(
+            Solved(*(weights @ part for part in equations.of_design))
+        )
         variance[row] += (
             4 * (spread * np.outer(slopes, slopes) * equations.projected_products(working)[0]).sum()
         )

@@ -35,7 +35,7 @@ def _empty() -> Floats:
 class Evaluation:
     """The log-likelihood at ``params``, by independent unit; a crossed design is one unit.
 
-    The last four fields are for the likelihood that made it, to start the next one from.
+    The last five fields are for the likelihood that made it, to start the next one from.
     """
 
     params: Floats
@@ -47,6 +47,7 @@ class Evaluation:
     d_modes: Floats = field(default_factory=_empty)
     roots: Floats = field(default_factory=_empty)
     sites: Floats = field(default_factory=_empty)
+    maker: tuple[type, int] | None = None  # the kind of likelihood, and its points
 
     @property
     def value(self) -> float:
@@ -121,7 +122,7 @@ class Likelihood(ABC):
         """
         found = None
         if self.setting.shapes(params).are_valid:
-            near = near if near is not None and near.modes.size else None
+            near = near if near is not None and near.value > -np.inf else None
             with np.errstate(all="ignore"):
                 found = self._evaluate(params, points, detail, near)
                 if found is None and near is not None:

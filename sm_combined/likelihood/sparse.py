@@ -75,9 +75,17 @@ class SparseLikelihood(Likelihood):
     def _evaluate(
         self, params: Floats, points: int, detail: Detail, near: Evaluation | None
     ) -> Evaluation | None:
-        found = self._solve(params, points, detail > Detail.VALUE, near)
+        maker, found = (type(self), points), near
+        if (
+            near is None
+            or detail < Detail.EXACT
+            or near.maker != maker
+            or (params != near.params).any()
+        ):
+            found = self._solve(params, points, detail > Detail.VALUE, near)
         if found is None or detail == Detail.VALUE:
             return found
+        found = replace(found, maker=maker)
         if detail == Detail.GUIDE:
             return self._steer(found, points, near)
         known = near.hessian if near is not None and near.detail else found.hessian

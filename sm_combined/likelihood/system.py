@@ -143,13 +143,19 @@ class MixedSystem:
         pairs = zip(self.split(x), matrices, strict=True)
         return self.join([np.dot(part.reshape(-1, len(m)), m) for part, m in pairs], x.shape[:-1])
 
+    def add_term_to_rows(self, term: int, effects: Floats, out: Floats) -> None:
+        """Add one term's ``Z b`` to ``out``, for a stack of (levels, effects) arrays."""
+        _gather(self.terms[term].codes, np.ascontiguousarray(effects), self._z[term], out)
+
+    def add_to_rows(self, effects: Floats, out: Floats) -> None:
+        """Add ``Z b`` to ``out``."""
+        for term, part in enumerate(self.split(np.atleast_2d(effects))):
+            self.add_term_to_rows(term, part, np.atleast_2d(out))
+
     def to_rows(self, effects: Floats, rows: int) -> Floats:
         """``Z b``."""
         out = np.zeros((*effects.shape[:-1], rows))
-        for term, z, part in zip(
-            self.terms, self._z, self.split(np.atleast_2d(effects)), strict=True
-        ):
-            _gather(term.codes, np.ascontiguousarray(part), z, np.atleast_2d(out))
+        self.add_to_rows(effects, out)
         return out
 
     def to_effects(self, by_row: Floats) -> Floats:

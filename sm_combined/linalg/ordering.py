@@ -16,7 +16,7 @@ from scipy import sparse
 from sm_combined.arrays import Bools, Ints
 
 # LAPACK is so much faster than a scalar loop that a column this full belongs in the dense part.
-_DENSE_SHARE = 0.15
+_DENSE_SHARE = 0.2
 _SMALL = 24
 _MOST_EDGES = 4 * 10**7
 
