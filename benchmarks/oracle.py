@@ -86,3 +86,71 @@ def hessian(function, point, axes):
             ends = function(point + plus) + function(point - plus)
             bend[i, j] = bend[j, i] = (ends - function(point + minus) - function(point - minus)) / 4
     return bend
+
+
+def nested_intercepts(density, eta, outer, inner, variances, points=161):
+    """The marginal log-likelihood with an intercept for each outer and each inner group."""
+    u = np.linspace(-7, 7, points)
+    prior = np.log((u[1] - u[0]) / np.sqrt(2 * np.pi)) - u**2 / 2
+    sums = np.add.outer(*(np.sqrt(variance) * u for variance in variances))
+    rows = density(eta[:, None] + sums.ravel()).reshape(-1, points, points)
+    total = 0.0
+    for family in np.unique(outer):
+        plots = (rows[inner == plot].sum(axis=0) for plot in np.unique(inner[outer == family]))
+        total += special.logsumexp(sum(special.logsumexp(p + prior, axis=1) for p in plots) + prior)
+    return total
+
+
+def tabular_relationships(parents):
+    """The additive relationship matrix by the tabular method; parents come first, -1 if unknown."""
+    size = len(parents)
+    a = np.zeros((size + 1, size + 1))
+    for i, (sire, dam) in enumerate(parents):
+        a[i, :i] = a[:i, i] = (a[sire, :i] + a[dam, :i]) / 2
+        a[i, i] = 1 + a[sire, dam] / 2
+    return a[:size, :size]
+
+
+def gaussian(y, x, v, reml):
+    """From a dense V: the profiled log-likelihood, the coefficients and their covariance."""
+    inverse = np.linalg.inv(v)
+    covariance = np.linalg.inv(x.T @ inverse @ x)
+    beta = covariance @ x.T @ inverse @ y
+    errors = y - x @ beta
+    deviance = np.linalg.slogdet(2 * np.pi * v)[1] + errors @ inverse @ errors
+    if reml:
+        deviance -= np.linalg.slogdet(2 * np.pi * covariance)[1]
+    return -deviance / 2, beta, covariance
+
+
+def _summit(density, eta, covariance):
+    """A root R of the predictors' covariance, and the mode and curvature of u in eta + R u."""
+    values, vectors = np.linalg.eigh(covariance)
+    root = (vectors * np.sqrt(values.clip(0)))[:, values > 1e-12 * values[-1]]
+    u = np.zeros(root.shape[1])
+    for _ in range(60):
+        near = density((eta + root @ u)[:, None] + 0.01 * np.arange(-2, 3))
+        slope, bend = near @ [1, -8, 0, 8, -1] / 0.12, near @ [-1, 16, -30, 16, -1] / 12e-4
+        curvature = np.eye(u.size) - root.T * bend @ root
+        step = np.linalg.solve(curvature, root.T @ slope - u)
+        u = u + step / max(1, abs(root @ step).max())
+    return root, u, curvature
+
+
+def dense_laplace(density, eta, covariance):
+    """Laplace's approximation, from the dense covariance of the rows' predictors."""
+    root, u, curvature = _summit(density, eta, covariance)
+    height = density((eta + root @ u)[:, None]).sum() - u @ u / 2
+    return height - np.linalg.slogdet(curvature)[1] / 2
+
+
+def importance_sampling(density, eta, covariance, draws=400_000):
+    """The same integral by Monte Carlo, with its standard error."""
+    root, mode, curvature = _summit(density, eta, covariance)
+    spread = 1.08 * np.linalg.cholesky(np.linalg.inv(curvature))
+    z = np.random.default_rng(0).standard_normal((mode.size, draws))
+    u = mode[:, None] + spread @ z
+    logs = density(eta[:, None] + root @ u).sum(axis=0) + (z**2 - u**2).sum(axis=0) / 2
+    weights = np.exp(logs - logs.max())
+    value = logs.max() + np.log(weights.mean()) + np.log(spread.diagonal()).sum()
+    return value, weights.std() / weights.mean() / np.sqrt(draws)

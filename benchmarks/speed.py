@@ -48,8 +48,14 @@ ROWS = [
     (ours("slopes_50k", "laplace"), Run("glmm", "slopes_50k", "laplace"), 4),
     (ours("survival_100k"), ours("counts_100k"), 1 / 2.5),
     (ours("counts_1m"), ours("counts_100k"), 1 / 13),
+    (ours("crossed_50k", "laplace"), Run("gpboost", "crossed_50k", "laplace"), 5),
+    (ours("crossed_50k"), Run("gpboost", "crossed_50k", "laplace"), 5),
+    (ours("lmm_crossed_100k"), Run("glmm", "lmm_crossed_100k", "reml"), 3),
+    (ours("animal_20k", "laplace"), Run("gpboost", "counts_100k", "laplace"), 1 / 3),
+    (ours("animal_20k"), Run("gpboost", "counts_100k", "laplace"), 1 / 3),
 ]
-MEMORY_ROWS = ["counts_1m"]
+# A workload, its scale and the method.
+MEMORY_ROWS = [("counts_1m", 1, "auto"), ("animal_20k", 5, "laplace")]
 
 FIRST_FIT = """
 import time, statsmodels.api
@@ -60,21 +66,24 @@ print(time.perf_counter() - start)
 """
 # The kernel's record of the peak is reset once the data exist. Linux only.
 PEAK_MEMORY = """
-import re, speed
+import re, time, speed
 def megabytes(name):
     return int(re.search(name + r":\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1024
-workload = speed.make({workload!r}, {seed})
+workload = speed.make({workload!r}, {seed}, {scale})
 open("/proc/self/clear_refs", "w").write("5")
-before = megabytes("VmRSS")
-speed.fit(workload, "auto")
-print(megabytes("VmHWM") - before)
+before, start = megabytes("VmRSS"), time.perf_counter()
+speed.fit(workload, {method!r})
+peak, seconds = megabytes("VmHWM"), time.perf_counter() - start
+print(f"adds {{peak - before:.0f}} MB to the peak memory ({{peak:.0f}} in all) in {{seconds:.1f}} s")
 """
 
 
 def fit(workload, method):
-    model = getattr(sm_combined, workload.model)
-    result = model(workload.formula, workload.data, overdispersion=workload.overdispersion)
-    result = result.fit(method=method)
+    options = {} if workload.model == "LinearMixed" else {"overdispersion": workload.overdispersion}
+    if workload.pedigree is not None:
+        options["relationships"] = {"animal": sm_combined.Pedigree(workload.pedigree)}
+    model = getattr(sm_combined, workload.model)(workload.formula, workload.data, **options)
+    result = model.fit(method=method)
     assert result.converged
     assert result.bse_fe.notna().all()
     return result.llf
@@ -84,7 +93,7 @@ def fit(workload, method):
 def measure(run, seed):
     """Seconds and the log-likelihood."""
     workload = make(run.workload, seed)
-    repeats = 101 if len(workload.data) < 5000 else 5
+    repeats = 101 if len(workload.data) < 5000 else 7
     if run.program != "sm_combined":
         result = peers.run(run.program, workload, run.method, max(3, repeats // 2))
         return result["seconds"], result["llf"]
@@ -100,7 +109,7 @@ def measure(run, seed):
 def in_new_process(code, **environment):
     command, here = [sys.executable, "-c", code], Path(__file__).parent
     output = subprocess.check_output(command, env=os.environ | environment, cwd=here, text=True)
-    return float(output)
+    return output.strip()
 
 
 def main():
@@ -122,12 +131,13 @@ def main():
             beside = f"{second.program}, {second.workload}"
             end = f"{own / other:.1f}x its time | {1 / target:.3g}x{verdict} | "
         print(f"| {first.workload} | {first.method} | {own:.3g} | {beside} | {other:.3g} | {end} |")
-    for workload in filter(re.compile(args.pattern).search, MEMORY_ROWS):
-        added = in_new_process(PEAK_MEMORY.format(workload=workload, seed=args.seed))
-        print(f"\n{workload} adds {added:.0f} MB to the peak memory.")
+    for workload, scale, method in MEMORY_ROWS:
+        if re.search(args.pattern, workload):
+            code = PEAK_MEMORY.format(workload=workload, seed=args.seed, scale=scale, method=method)
+            print(f"\n{workload} at scale {scale}, {method}: {in_new_process(code)}.")
     if not args.pattern:
         with tempfile.TemporaryDirectory() as empty:
-            cold, warm = (in_new_process(FIRST_FIT, NUMBA_CACHE_DIR=empty) for _ in range(2))
+            cold, warm = (float(in_new_process(FIRST_FIT, NUMBA_CACHE_DIR=empty)) for _ in range(2))
         print(f"Import and first fit: {cold:.1f} s after installation, {warm:.2f} s later on.")
 
 

@@ -53,7 +53,7 @@ class BlockCovariance:
         return half + half.swapaxes(1, 2)
 
     def bend(self, entries: Floats, slope: Floats) -> Floats:
-        """The Hessian in the entries of a function that is linear in `whitened`, with this slope."""
+        """The Hessian, in the entries, of a function linear in `whitened` with this slope."""
         return 2 * np.einsum("rik,sik->rs", slope @ self.basis, self.basis)
 
     def directions(self) -> Floats:

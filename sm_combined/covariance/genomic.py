@@ -13,8 +13,9 @@ def _doses(markers: pd.DataFrame, ploidy: int) -> np.ndarray:
         column = markers[name].dropna()
         if (text := pd.to_numeric(column, errors="coerce").isna()).any():
             raise DataError(
-                f"Marker {name!r} has {column[text].iloc[0]!r} for {column.index[text][0]!r}. Codes "
-                "must be allele counts, with the individuals in the index and NaN where missing."
+                f"Marker {name!r} has {column[text].iloc[0]!r} for {column.index[text][0]!r}. "
+                "Codes must be allele counts, with the individuals in the index and NaN where "
+                "missing."
             )
     doses = markers.to_numpy(np.float64, copy=True, na_value=np.nan)
     low, high = np.nanmin(doses), np.nanmax(doses)

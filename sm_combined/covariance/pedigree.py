@@ -16,8 +16,8 @@ from sm_combined.covariance.relationship import MOST_INDIVIDUALS, Relationship
 from sm_combined.errors import DataError, listing
 from sm_combined.labels import label_key, match_labels, plain_label
 
-UNKNOWN = ("", "0", "0.0", ".", "*", "-", "?", "-1", "-9", "-99", "-999", "na", "n/a", "nan")
-UNKNOWN += ("<na>", "none", "null", "unknown", "unk")
+_MARKS = ("", "0", "0.0", ".", "*", "-", "?", "-1", "-9", "-99", "-999")
+UNKNOWN = (*_MARKS, "na", "n/a", "nan", "<na>", "none", "null", "unknown", "unk")
 
 
 def _distinct(column: pd.Series) -> tuple[Ints, list[Any]]:
@@ -128,8 +128,8 @@ class Pedigree(Relationship):
         parents = np.full((len(self.labels), 2), -1, np.intp)
         parents[own] = given
         if (clash := (np.sort(parents[own]) != np.sort(given)).any(axis=1)).any():
-            names = listing(self.labels[i] for i in np.unique(own[clash]))
-            raise DataError(f"The pedigree has rows with different parents for {names}. Keep one.")
+            torn = listing(self.labels[i] for i in np.unique(own[clash]))
+            raise DataError(f"The pedigree has rows with different parents for {torn}. Keep one.")
         return parents
 
     def means_unknown(self, label: Any) -> bool:
@@ -232,4 +232,5 @@ class Pedigree(Relationship):
 
     def __repr__(self) -> str:
         founders, inbreeding = (self.parents < 0).all(axis=1).sum(), self._coefficients[0].mean()
-        return f"<Pedigree of {len(self.labels)}, with {founders} founders and mean inbreeding {inbreeding:.4f}>"
+        size = len(self.labels)
+        return f"<Pedigree of {size}: {founders} founders, mean inbreeding {inbreeding:.4f}>"

@@ -64,13 +64,13 @@ def require_identified(design: Design, residual_names: list[str]) -> None:
     if (hidden := lengths <= _SAME * raw + 1e-9 * np.sqrt(rows)).any():
         raise DataError(
             f"The data say nothing about {listing(np.array(names)[hidden])}. This happens when a "
-            "factor is both fixed and random, or when an effect does not vary within groups. Remove "
-            "it from the fixed or the random part."
+            "factor is both fixed and random, or when an effect does not vary within groups. "
+            "Remove it from the fixed or the random part."
         )
     values, vectors = np.linalg.eigh(left @ left.T / np.outer(lengths, lengths))
     if values[0] < _SAME**2:
         raise DataError(
             f"The data cannot separate {listing(np.array(names)[abs(vectors[:, 0]) > 1e-3])}. This "
-            "happens when groups have one record and no relatives, when two groupings are the same, "
-            "or when an effect does not vary within groups. Remove a random term or effect."
+            "happens when groups have one record and no relatives, when two groupings are the "
+            "same, or when an effect does not vary within groups. Remove a random term or effect."
         )

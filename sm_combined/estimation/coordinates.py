@@ -1,9 +1,9 @@
 """The coordinates in which a fit moves, and their map to the parameters that are reported.
 
 A point holds coefficients of the orthonormal design, the Weibull shape, the square roots of the
-gamma and residual variances, and the entries of each Cholesky factor L. Log time enters less its least-squares
-fit on the design. So there are no bounds but a positive shape, a boundary is an ordinary
-stationary point, and neither units nor origins affect the path.
+gamma and residual variances, and the entries of each Cholesky factor L. Log time enters less its
+least-squares fit on the design. So there are no bounds but a positive shape, a boundary is an
+ordinary stationary point, and neither units nor origins affect the path.
 """
 
 from __future__ import annotations

@@ -53,8 +53,10 @@ def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Float
         return
     parts = [coordinates.mask("k")]
     for span in coordinates.spans:
-        parts.append(np.zeros(point.size, bool))
-        parts[-1][span.at] = True
+        blocks = span.term.covariance.block_of[span.term.covariance.rows]
+        for block in range(blocks.max() + 1):
+            parts.append(np.zeros(point.size, bool))
+            parts[-1][span.at] = blocks == block
     shrunk = np.where(np.any(parts, axis=0), 0.05 * start, start)
     total = np.sqrt(max((start[roots] ** 2).sum(), (point[roots] ** 2).sum()))
     for part in filter(np.any, parts):

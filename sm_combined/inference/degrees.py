@@ -34,8 +34,8 @@ def _rank_with_terms(fit: Fit, count: int) -> int:
 def containment(fit: Fit) -> Floats:
     """GLIMMIX's rule, by coefficient. Where it gives 0, the residual rule takes over.
 
-    A fixed term gets the least rank that is added by a random term whose name has all its variables,
-    or else what is left of the rows.
+    A fixed term gets the least rank that is added by a random term whose name has all its
+    variables, or else what is left of the rows.
     """
     design, rows = fit.design, fit.problem.n_rows
     ranks = [len(design.exog_names)]

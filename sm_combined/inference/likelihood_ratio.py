@@ -68,7 +68,7 @@ def _same_relationship(first: RandomTerm, second: RandomTerm, order: Ints) -> bo
         return first.relationship is None or np.array_equal(first.codes[order], second.codes)
     probe, images = np.random.default_rng(0).standard_normal(order.size), []
     for term, codes in ((first, first.codes[order]), (second, second.codes)):
-        sums = np.bincount(codes, probe, len(term.levels))[:, None]
+        sums = np.bincount(codes, probe, len(term.levels))[:, None].astype(float)
         images.append((term.relationship.times(sums) if term.relationship else sums)[codes])
     return bool(np.linalg.norm(images[0] - images[1]) < _TOLERANCE * np.linalg.norm(images[0]))
 

@@ -1,7 +1,7 @@
 """Predictable functions of a linear mixed model, with small-sample degrees of freedom.
 
-The prediction of ``L'beta + M'b`` has the error variance ``v = k' C^-1 k``, for k = (L, M) and C the
-matrix of Henderson's equations. With d its gradient in the variance parameters and W their
+The prediction of ``L'beta + M'b`` has the error variance ``v = k' C^-1 k``, for k = (L, M) and C
+the matrix of Henderson's equations. With d its gradient in the variance parameters and W their
 covariance, its degrees of freedom are ``2 v^2 / (d' W d)``. Satterthwaite's W is from the observed
 information. Kenward and Roger's (1997) is from the expected one, and they also inflate v.
 """
@@ -83,7 +83,7 @@ def _predict(
 
 
 def satterthwaite(fit: Fit, fixed: Floats, random: sparse.csr_array | None = None) -> Predicted:
-    """For functions with these weights on the fixed effects, and on all the random ones in order."""
+    """For functions with these weights on the fixed effects and on all the random ones."""
     first = fit.coordinates.fixed.stop
     return _predict(fit, _equations(fit), fixed, random, fit.optimum.covariance[first:, first:])
 

@@ -56,7 +56,9 @@ class GaussianLikelihood(SparseLikelihood):
             products = self.system.cross_products((1 / variances)[self._strata])
         curvature = self.system.factorise(products, factors)
         errors = self._response - params[: len(self.x)] @ self.x
-        return curvature and Equations(curvature, self.x, errors, variances, self._strata, moves)
+        if curvature is None:
+            return None
+        return Equations(curvature, self.x, errors, variances, self._strata, moves)
 
     def _gradient(self, equations: Equations, slopes: Slopes) -> Floats:
         return np.concatenate([self.x @ equations.of_errors.scaled, equations.chain(slopes)])
@@ -87,7 +89,7 @@ class GaussianLikelihood(SparseLikelihood):
 
     def _gradient_beside(self, base: Evaluation, params: Floats, points: int) -> Floats | None:
         equations = self.equations(params)
-        return equations and self._gradient(equations, equations.slopes(self._restricted))
+        return self._gradient(equations, equations.slopes(self._restricted)) if equations else None
 
     def _differenced(self, params: Floats) -> range:
         return range(len(self.x), params.size)

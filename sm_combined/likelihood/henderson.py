@@ -55,7 +55,7 @@ class Equations:
 
     @cached_property
     def _inverses(self) -> list[Floats]:
-        return [np.linalg.inv(factor) for factor in self.curvature.factors]
+        return [np.linalg.inv(factor).astype(float) for factor in self.curvature.factors]
 
     def effects(self, u: Floats) -> Floats:
         """``L u``."""
@@ -124,7 +124,7 @@ class Equations:
         return working
 
     def projected_products(self, working: Floats) -> tuple[Floats, Floats]:
-        """``F' P F / 2`` and ``X' V^-1 F``, where P is ``V^-1`` with the fixed effects taken out."""
+        """``F' P F / 2`` and ``X' V^-1 F``; P is ``V^-1`` with the fixed effects taken out."""
         scaled = self.solve(working).scaled
         mixed = self.x @ scaled.T
         absorbed = self.covariance_root @ mixed
@@ -136,9 +136,9 @@ class Equations:
 
     def log_likelihood(self, restricted: bool) -> float:
         (u, scaled), weights = self.of_errors, self.weights
-        deviance = np.bincount(self.strata) @ np.log(2 * np.pi * self.variances)
-        deviance += self.curvature.log_determinant + scaled @ (scaled / weights)
-        deviance += u @ self.system.prior_times(u)
+        deviance = float(np.bincount(self.strata) @ np.log(2 * np.pi * self.variances))
+        deviance += self.curvature.log_determinant + float(scaled @ (scaled / weights))
+        deviance += float(u @ self.system.prior_times(u))
         if restricted:
             deviance -= 2 * np.log(np.sqrt(2 * np.pi) * self.covariance_root.diagonal()).sum()
         return float(-deviance / 2)

@@ -5,14 +5,15 @@ At the mode u of ``h(u) = sum_i l(eta_i) - u'Qu / 2``, with H its observed curva
     F = h(u) - (log|H| - log|Q|) / 2
 
 F depends on the parameters directly, through the weights in H, and through the mode. The weights
-enter by each row's variance, the diagonal of ``A H^-1 A'``, and one more solve accounts for the mode.
+enter by each row's variance, the diagonal of ``A H^-1 A'``, and one more solve accounts for the
+mode.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -48,7 +49,7 @@ class Slopes:
     """Partial derivatives of F, each with the others held still."""
 
     in_eta: Floats  # by row
-    in_shapes: list[float]
+    in_shapes: list[Any]
     in_factors: list[Floats]
     in_modes: Floats
     in_bend: Floats  # by row, in the second derivative of its density at the mode
@@ -136,7 +137,7 @@ class SparseLaplace(SparseLikelihood):
         order, symbols = (4, self.setting.family.symbols) if derivatives else (2, "")
         table = self._table(at, modes, order, symbols)
         curvature = self._curvature(at, -table["ee"])
-        return curvature and Summit(modes, table, curvature)
+        return Summit(modes, table, curvature) if curvature else None
 
     def _reach_summit(
         self, params: Floats, derivatives: bool, near: Evaluation | None
@@ -169,20 +170,11 @@ class SparseLaplace(SparseLikelihood):
             in_bend=curvature.row_variances(self.rows) / 2,
         )
 
-    def _assemble(
-        self, shapes: Shapes, in_eta: Floats, in_shapes: list[float], in_factors: list[Floats]
-    ) -> Floats:
-        """The gradient, from derivatives in the predictors, the shapes and each L."""
-        symbols, terms = self.setting.family.symbols, self.setting.design.terms
-        constants = self._density.constants(shapes, symbols)
-        own = [
-            part + np.sum(constants.get(s, 0)) for s, part in zip(symbols, in_shapes, strict=True)
-        ]
-        entries = (
-            m[t.covariance.rows, t.covariance.columns]
-            for t, m in zip(terms, in_factors, strict=True)
-        )
-        return np.concatenate([self.x @ in_eta, own, *entries])
+    def _assemble(self, in_eta: Floats, in_shapes: list[Any], in_factors: list[Floats]) -> Floats:
+        """A gradient, from derivatives in the predictors, the shapes and each L."""
+        pairs = zip((term.covariance for term in self.system.terms), in_factors, strict=True)
+        entries = (slope[covariance.rows, covariance.columns] for covariance, slope in pairs)
+        return np.concatenate([self.x @ in_eta, in_shapes, *entries])
 
     def _gradient(self, at: Frozen, summit: Summit, slopes: Slopes) -> Floats:
         """Add what reaches F through the weights and the mode."""
@@ -201,7 +193,7 @@ class SparseLaplace(SparseLikelihood):
             self._in_factors(table["e"], adjoint),
         )
         in_factors = [a + b + c for a, b, c in zip(*parts, strict=True)]
-        return self._assemble(at.shapes, slopes.in_eta + indirect, in_shapes, in_factors)
+        return self._assemble(slopes.in_eta + indirect, in_shapes, in_factors)
 
     def _tangent(self, at: Frozen, summit: Summit, count: int) -> tuple[Floats, Floats]:
         """The derivatives of the modes, and a Hessian whose fixed block ignores ``log|H|``."""
@@ -225,6 +217,12 @@ class SparseLaplace(SparseLikelihood):
     def _constant(self, at: Frozen) -> float:
         return float(self._density.constants(at.shapes, "")[""].sum())
 
+    def _constant_gradient(self, at: Frozen, count: int) -> Floats:
+        symbols, gradient = self.setting.family.symbols, np.zeros(count)
+        constants = self._density.constants(at.shapes, symbols)
+        gradient[self.setting.shape_slice] = [np.sum(constants.get(s, 0)) for s in symbols]
+        return gradient
+
     def _solve(
         self, params: Floats, points: int, derivatives: bool, near: Evaluation | None
     ) -> Evaluation | None:
@@ -235,15 +233,23 @@ class SparseLaplace(SparseLikelihood):
         values = values + self._constant(at) / values.size
         if slopes is None:
             return Evaluation(params, values, modes=summit.modes)
-        scores = self._gradient(at, summit, slopes)[:, None]
+        scores = self._gradient(at, summit, slopes) + self._constant_gradient(at, params.size)
         d_modes, hessian = self._tangent(at, summit, params.size)
-        return Evaluation(params, values, Detail.GUIDE, scores, hessian, summit.modes, d_modes)
+        return Evaluation(
+            params, values, Detail.GUIDE, scores[:, None], hessian, summit.modes, d_modes
+        )
+
+    def _summit_beside(self, base: Evaluation, params: Floats) -> Summit | None:
+        """At the modes that are predicted a tiny step away."""
+        modes = base.modes + (params - base.params) @ base.d_modes
+        return self._summit(self._freeze(params), modes, True)
 
     def _gradient_beside(self, base: Evaluation, params: Floats, points: int) -> Floats | None:
-        at = self._freeze(params)
-        summit = self._summit(at, base.modes + (params - base.params) @ base.d_modes, True)
+        at, summit = self._freeze(params), self._summit_beside(base, params)
         slopes = summit and self._integrate(at, summit, points, True)[1]
-        return None if summit is None or slopes is None else self._gradient(at, summit, slopes)
+        if summit is None or slopes is None:
+            return None
+        return self._gradient(at, summit, slopes) + self._constant_gradient(at, params.size)
 
     def _steer(self, found: Evaluation, points: int, near: Evaluation | None) -> Evaluation | None:
         """Difference the columns of the shapes and variances, or after a short step update them."""

@@ -1,7 +1,7 @@
 """Adaptive quadrature for two nested random intercepts, such as plots within families.
 
-Given its family's effect, each plot is a separate integral, so a row costs the square of the points.
-The nodes come from the normal approximation at the joint mode (Pinheiro and Chao 2006)::
+Given its family's effect, each plot is a separate integral, so a row costs the square of the
+points. The nodes come from the normal approximation at the joint mode (Pinheiro and Chao 2006)::
 
     u0 = m0 + c0 z_a,        u_j = m_j + lean_j c0 z_a + c_j z_b
 """

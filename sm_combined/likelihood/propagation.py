@@ -9,6 +9,10 @@ q the resulting normal posterior::
 Laplace's method takes each site at the mode, which fails when one record informs each effect. This
 is exact for independent effects with one record each. F is stationary in the sites, so its gradient
 holds them still.
+
+To second order it lacks one term, ``sum_{i != j} l'''_i l'''_j S_ij^3 / 12`` for S the covariance
+of the predictors (Opper, Paquet and Winther 2013). Most of that comes from rows that share a level,
+so it is added for those, at the mode, with S_ij the variance of that level's effect on its own.
 """
 
 from __future__ import annotations
@@ -20,9 +24,9 @@ import numpy as np
 
 from sm_combined.arrays import Floats
 from sm_combined.families.base import Density, Shapes
-from sm_combined.families.derivatives import Table
+from sm_combined.families.derivatives import Table, key
 from sm_combined.likelihood.base import Detail, Evaluation, Setting
-from sm_combined.likelihood.laplace import Frozen, SparseLaplace, Summit
+from sm_combined.likelihood.laplace import Frozen, Slopes, SparseLaplace, Summit
 from sm_combined.likelihood.rules import gauss_hermite
 from sm_combined.likelihood.system import MixedSystem
 
@@ -30,7 +34,7 @@ _CHUNK_ROWS = 2048
 _MOST_SWEEPS = 150
 # The largest variance of a predictor for which so many points give its moments to about 1e-7.
 _POINTS = ((0.02, 6), (0.1, 10), (0.4, 16), (1.2, 30), (4.0, 70), (np.inf, 160))
-_MOST_DIFFERENCED_COEFFICIENTS = 12
+_MOST_DIFFERENCED = 20_000  # rows times coefficients
 
 
 class _Agreement(NamedTuple):
@@ -47,6 +51,7 @@ class Propagation(SparseLaplace):
     def __init__(self, setting: Setting, system: MixedSystem) -> None:
         super().__init__(setting, system)
         self._relative_step = 1e-3
+        self._has_pairs = any(term.sizes.max() > 1 for term in system.terms)
 
     @cached_property
     def _chunks(self) -> list[tuple[slice, Density]]:
@@ -120,43 +125,77 @@ class Propagation(SparseLaplace):
             sites, last = sites + damping * change, miss
         return None
 
+    def _pair_term(self, at: Frozen, summit: Summit) -> tuple[float, Floats]:
+        """The term for rows that share a level, through each term's first effect; its gradient."""
+        table, total, in_factors = summit.table, 0.0, []
+        in_third, in_bend = np.zeros((2, self.rows))
+        for term, factor in zip(self.system.terms, at.factors, strict=True):
+            z, codes, sd = term.design @ term.covariance.whiten[:, 0], term.codes, factor[0, 0]
+            own = term.relationship.diagonal if term.relationship else 1.0
+            third = z**3 * table["eee"]
+            weight, skew, alone = (
+                np.bincount(codes, part, len(term.levels))
+                for part in (-(z**2) * table["ee"], third, third**2)
+            )
+            crossed, pivot = (skew**2 - alone) / 12, 1 + sd**2 * own * weight.clip(0)
+            variance = sd**2 * own / pivot
+            total += variance**3 @ crossed
+            in_third += (variance**3)[codes] * (skew[codes] - third) * z**3 / 6
+            in_bend += (3 * variance**4 * crossed * (weight > 0))[codes] * z**2
+            in_factors.append(np.zeros(factor.shape))
+            in_factors[-1][0, 0] = 6 * sd * (variance**2 * own / pivot**2) @ crossed
+        in_eta = in_third * table["eeee"]
+        in_shapes = [in_third @ table[key("eee" + s)] for s in self.setting.family.symbols]
+        pairs = zip(in_factors, self._in_factors(in_eta, summit.modes), strict=True)
+        in_factors = [own + through_eta for own, through_eta in pairs]
+        slopes = Slopes(in_eta, in_shapes, in_factors, self._collect(at, in_eta), in_bend)
+        return total, self._gradient(at, summit, slopes)
+
     def _stationary_gradient(self, at: Frozen, found: _Agreement) -> Floats:
         u, table, curvature = found.summit
         nu, tau = found.sites
         slope = nu - tau * (at.fixed + self._spread(at, u))
         pairs = zip(self._in_factors(slope, u), curvature.half_log_slopes(), strict=True)
         in_shapes = [table[symbol].sum() for symbol in self.setting.family.symbols]
-        return self._assemble(at.shapes, slope, in_shapes, [a - b for a, b in pairs])
+        return self._assemble(slope, in_shapes, [a - b for a, b in pairs])
 
     def _solve(
         self, params: Floats, points: int, derivatives: bool, near: Evaluation | None
     ) -> Evaluation | None:
-        at = self._freeze(params)
-        if near is not None and near.sites.size:
-            sites = near.sites
-        elif (summit := self._reach_summit(params, False, near)) is not None:
+        at, summit = self._freeze(params), None
+        sites = near.sites if near is not None and near.sites.size else None
+        if sites is None or self._has_pairs:
+            if (summit := self._reach_summit(params, True, near)) is None:
+                return None
             eta, table = at.fixed + self._spread(at, summit.modes), summit.table
-            sites = np.array([table["e"] - table["ee"] * eta, -table["ee"]])
-        else:
-            return None
+            at_mode = np.array([table["e"] - table["ee"] * eta, -table["ee"]])
+            sites = at_mode if sites is None else sites
         found = self._propagate(at, sites, 1e-7 if derivatives else 1e-5)
         if found is None:
             return None
-        values, modes = np.array([found.value + self._constant(at)]), found.summit.modes
-        if not derivatives:
-            return Evaluation(params, values, modes=modes, sites=found.sites)
-        scores = self._stationary_gradient(at, found)[:, None]
+        value, scores = found.value + self._constant(at), self._stationary_gradient(at, found)
         d_modes, hessian = self._tangent(at, found.summit, params.size)
-        return Evaluation(
-            params, values, Detail.GUIDE, scores, hessian, modes, d_modes, sites=found.sites
-        )
+        modes = found.summit.modes
+        if summit is not None and self._has_pairs:
+            extra, slope = self._pair_term(at, summit)
+            value, scores = value + extra, scores + slope
+            modes, d_modes = summit.modes, self._tangent(at, summit, params.size)[0]
+        scores = (scores + self._constant_gradient(at, params.size))[:, None]
+        parts = (np.array([value]), Detail.GUIDE, scores, hessian, modes, d_modes)
+        return Evaluation(params, *parts, sites=found.sites)
 
     def _gradient_beside(self, base: Evaluation, params: Floats, points: int) -> Floats | None:
         at = self._freeze(params)
         found = self._propagate(at, base.sites, 3e-7)
-        return found and self._stationary_gradient(at, found)
+        if found is None:
+            return None
+        gradient = self._stationary_gradient(at, found) + self._constant_gradient(at, params.size)
+        if not self._has_pairs:
+            return gradient
+        summit = self._summit_beside(base, params)
+        return None if summit is None else gradient + self._pair_term(at, summit)[1]
 
     def _differenced(self, params: Floats) -> range:
-        # With many coefficients the sites' own curvature serves for their block.
+        # In a large model the sites' own curvature serves for the block of the coefficients.
         width = len(self.x)
-        return range(width if width > _MOST_DIFFERENCED_COEFFICIENTS else 0, params.size)
+        return range(width if width * self.rows > _MOST_DIFFERENCED else 0, params.size)

@@ -52,7 +52,7 @@ class SparseLikelihood(Likelihood):
     def _difference(
         self, base: Evaluation, points: int, columns: range, known: Floats
     ) -> Evaluation | None:
-        """Replace these rows and columns of the Hessian. ``known`` gives the scales of the steps."""
+        """Replace these rows and columns of the Hessian. ``known`` sets the steps' scales."""
         hessian, params = base.hessian.copy(), base.params
         sizes = np.maximum(abs(params), 0.1 * self.setting.unit)
         sizes = np.minimum(sizes, 30 / np.sqrt(abs(known.diagonal()) + 1e-300))
@@ -70,7 +70,7 @@ class SparseLikelihood(Likelihood):
         """The gradient alone; None if there is none."""
         with np.errstate(all="ignore"):
             found = self._solve(params, 1, True, near)
-        return found and found.scores[:, 0]
+        return found.scores[:, 0] if found else None
 
     def _evaluate(
         self, params: Floats, points: int, detail: Detail, near: Evaluation | None

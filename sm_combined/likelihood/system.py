@@ -114,7 +114,7 @@ class MixedSystem:
             elif sparse.issparse(precision):
                 lower = sparse.tril(precision, format="coo")
                 i, j, values = lower.row, lower.col, lower.data
-                edges.append([self._places(t, i), self._places(t, j)])
+                edges.append((self._places(t, i), self._places(t, j)))
             else:
                 i, j = np.tril_indices(levels)
                 values, dense[self._spans[t]] = precision[i, j], True

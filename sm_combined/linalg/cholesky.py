@@ -135,8 +135,8 @@ class Pattern:
         if self.entries > MOST_ENTRIES:
             raise DataError(
                 f"The random effects are too interconnected to fit: {size - head} of their {size} "
-                f"would form a dense Cholesky factor of {8e-9 * self.entries:.1f} GB, and the limit "
-                f"is {8e-9 * MOST_ENTRIES:.1f} GB. Use fewer levels, or prune the pedigree."
+                f"would form a dense Cholesky factor of {8e-9 * self.entries:.1f} GB, and the "
+                f"limit is {8e-9 * MOST_ENTRIES:.1f} GB. Use fewer levels, or prune the pedigree."
             )
         self.starts, self.rows = pattern.indptr.astype(np.intp), pattern.indices.astype(np.intp)
         numbered = sparse.csr_array(

@@ -46,7 +46,7 @@ class LinearMixedResults(CombinedResults):
     ) -> pd.DataFrame:
         self._fit.require_maximum("contrasts")
         estimate, variance, df = satterthwaite(self._fit, fixed, random)
-        df = df if self.use_t else np.inf
+        df = np.where(self.use_t, df, np.inf)
         return wald_table(estimate, np.sqrt(variance.clip(0) + extra), df, alpha, index)
 
     def _first_effects(self) -> list[int]:

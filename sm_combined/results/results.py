@@ -424,7 +424,8 @@ class CombinedResults(LikelihoodModelResults):
             ):
                 raise ValueError(
                     "design= scales a family variance to the additive one. It goes with neither "
-                    "definition='observed' nor a term with relationships, which is additive already."
+                    "definition='observed' nor a term with relationships, which is additive "
+                    "already."
                 )
             definition = "latent" if definition == "latent" else "narrow"
         return self._ratio("heritability", terms, definition, FAMILY_MULTIPLES[design], call)
