@@ -74,7 +74,7 @@ open("/proc/self/clear_refs", "w").write("5")
 before, start = megabytes("VmRSS"), time.perf_counter()
 speed.fit(workload, {method!r})
 peak, seconds = megabytes("VmHWM"), time.perf_counter() - start
-print(f"adds {{peak - before:.0f}} MB to the peak memory ({{peak:.0f}} in all) in {{seconds:.1f}} s")
+print(f"{{seconds:.1f}} s; adds {{peak - before:.0f}} MB, for a peak of {{peak:.0f}} MB")
 """
 
 

@@ -68,9 +68,7 @@ class Problem:
         self.finite = np.ones(self.coordinates.size, bool)
         if self.separation is not None:
             self.finite[len(whiten) - self.separation.count : len(whiten)] = False
-        self.rounding_error = family.rounding_error(design.response) + sum(
-            term.relationship.rounding_error for term in design.terms if term.relationship
-        )
+        self.rounding_error = self.setting.rounding_error
 
     def _unit(self) -> float:
         if not self.is_gaussian:

@@ -44,7 +44,7 @@ def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Float
     interior = model.is_concave and peak.free[roots].all()
     if interior and (point**2 > 36 * model.covariance().diagonal())[roots].all():
         return
-    if problem.is_gaussian and interior:
+    if problem.is_gaussian and interior and all(len(t.effects) == 1 for t in problem.design.terms):
         return
     if problem.likelihood.by_unit:
         if is_large(problem) and len(peak.state.evaluation.values) > 200:
@@ -61,6 +61,11 @@ def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Float
     total = np.sqrt(max((start[roots] ** 2).sum(), (point[roots] ** 2).sum()))
     for part in filter(np.any, parts):
         yield np.where(part, np.where(roots, 2 * total, 0), shrunk)
+        if (between := part & ~roots).any():  # correlations near 1 and near -1
+            for sign in (1, -1):
+                yield np.where(
+                    between, sign * total, np.where(part, 0.3 * total, point + 0.05 * start)
+                )
     if not problem.is_gaussian:
         yield shrunk
 

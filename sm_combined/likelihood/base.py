@@ -94,6 +94,13 @@ class Setting:
         ends = self.shape_slice.stop + np.cumsum(counts, dtype=int)
         return [slice(int(end) - count, int(end)) for end, count in zip(ends, counts, strict=True)]
 
+    @cached_property
+    def rounding_error(self) -> float:
+        """How much of the log-likelihood is lost to rounding, beyond its own last digits."""
+        related = (term.relationship for term in self.design.terms if term.relationship)
+        own = self.family.rounding_error(self.design.response)
+        return own + sum(relationship.rounding_error for relationship in related)
+
     def shapes(self, params: Floats) -> Shapes:
         return self.family.shapes(params[self.shape_slice])
 

@@ -256,13 +256,15 @@ class SparseLaplace(SparseLikelihood):
         width, params = len(self.x), found.params
         if near is None or not near.detail:
             return self._difference(found, points, range(width, params.size), found.hessian)
-        step = params - near.params
-        if (abs(step) > 0.05 * np.maximum(abs(params), 0.01))[width:].any():
-            return self._difference(found, points, range(width, params.size), near.hessian)
-        hessian = near.hessian.copy()
+        step, hessian = params - near.params, near.hessian.copy()
         miss = (found.scores - near.scores)[:, 0] - hessian @ step
         lengths = np.sqrt(abs(hessian.diagonal())) + 1e-100
-        if abs(miss @ step) > 0.1 * np.linalg.norm(miss / lengths) * np.linalg.norm(step * lengths):
+        taken, missed = np.linalg.norm(step * lengths), np.linalg.norm(miss / lengths)
+        if taken < 1e-5:  # the change in the gradient is then mostly rounding
+            return replace(found, hessian=hessian)
+        if missed > 0.3 * taken or (abs(step) > 0.05 * np.maximum(abs(params), 0.01))[width:].any():
+            return self._difference(found, points, range(width, params.size), near.hessian)
+        if abs(miss @ step) > 0.3 * missed * taken:
             hessian += np.outer(miss, miss) / (miss @ step)  # the symmetric rank-one update
         return replace(found, hessian=hessian)
 

@@ -97,7 +97,7 @@ class NestedQuadrature(SparseLaplace):
             return values + np.log(c0), None
 
         # Reverse differentiation; `in_x` is the derivative of F in x.
-        share = np.exp(heights - values)
+        share = special.softmax(heights, axis=0)  # sums to one however large the heights are
         mean = {name: part * share[:, family] for name, part in found.items() if name != "rows"}
         f_b = mean["f_b"] @ by_family
         h_u0 = s0 * f_b - share * u0

@@ -23,8 +23,7 @@ class SparseLikelihood(Likelihood):
     def __init__(self, setting: Setting, system: MixedSystem) -> None:
         super().__init__(setting)
         self.system, self.rows = system, setting.design.offset.size
-        noisy = any(term.relationship and term.relationship.rounding_error for term in system.terms)
-        self._relative_step = 1e-4 if noisy else 1e-6
+        self._relative_step = 1e-4 if setting.rounding_error > 1e-9 else 1e-6
 
     @cached_property
     def x(self) -> Floats:
@@ -55,7 +54,7 @@ class SparseLikelihood(Likelihood):
         """Replace these rows and columns of the Hessian. ``known`` sets the steps' scales."""
         hessian, params = base.hessian.copy(), base.params
         sizes = np.maximum(abs(params), 0.1 * self.setting.unit)
-        sizes = np.minimum(sizes, 30 / np.sqrt(abs(known.diagonal()) + 1e-300))
+        sizes = np.clip(30 / np.sqrt(abs(known.diagonal()) + 1e-300), 1e-6 * sizes, sizes)
         for j in columns:
             moved = params.copy()
             moved[j] += self._relative_step * sizes[j]
