@@ -1,6 +1,6 @@
 """Combined models for counts and times, with heritability, as a statsmodels extension."""
 
-from sm_combined import datasets
+from sm_combined import closed_form, datasets
 from sm_combined.covariance.genomic import genomic_matrix
 from sm_combined.covariance.pedigree import Pedigree
 from sm_combined.errors import (
@@ -37,6 +37,7 @@ __all__ = [
     "PoissonGammaNormal",
     "Ratio",
     "WeibullGammaNormal",
+    "closed_form",
     "compare",
     "datasets",
     "genomic_matrix",

@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from sm_combined.arrays import Ints
+from sm_combined.errors import DataError
 
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 
@@ -31,6 +32,16 @@ def _loosely(key: str) -> str:
     return digits.lstrip("0") or "0" if digits.isdigit() else digits
 
 
+def _refuse_lost_zeros(keys: list[str], known: Mapping[str, int]) -> None:
+    """A column read as numbers cannot say whether it meant "12" or "012"."""
+    padded = {_loosely(key): key for key in known if key[:1] == "0" and key[1:].isdigit()}
+    for key in (key for key in keys if key in padded and key in known):
+        raise DataError(
+            f"The number {key} could be the label {key!r} or {padded[key]!r}, and both exist. Read "
+            "the identifiers with dtype=str."
+        )
+
+
 def match_labels(labels: Sequence[Any], among: Sequence[Any]) -> Ints:
     """The position of each label among others, or -1.
 
@@ -40,6 +51,8 @@ def match_labels(labels: Sequence[Any], among: Sequence[Any]) -> Ints:
     position = {label_key(label): i for i, label in enumerate(among)}
     keys = [label_key(label) for label in labels]
     found = np.array([position.get(key, -1) for key in keys], np.intp)
+    if any(type(label) is not str for label in labels):
+        _refuse_lost_zeros(keys, position)
     if (found < 0).any():
         loose = {_loosely(key): i for key, i in position.items()}
         rivals = Counter(map(_loosely, position))

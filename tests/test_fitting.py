@@ -54,7 +54,7 @@ def test_estimates_settle_as_points_are_added(counts):
 
 def test_the_cattle_simulation_is_recovered_without_starting_values():
     res = WeibullGammaNormal("t160 ~ sex + C(year) + (1|sire)", datasets.load_cattle()).fit()
-    truth = pd.Series([-110.78, -0.65, 2.81, 37.88, 1 / 1.52, 0.21], res.params.index)
+    truth = pd.Series([-110.78 - 0.65, 0.65, 2.81, 37.88, 1 / 1.52, 0.21], res.params.index)
     assert res.converged
     assert (abs(res.params - truth) < 3 * res.bse).all()
 
@@ -223,7 +223,7 @@ def test_the_pareto_limit_gives_no_heritability():
         ({"method": "mcmc"}, "method must be one of"),
         ({"n_points": 0}, "n_points"),
         ({"method": "laplace", "n_points": 5}, "one point"),
-        ({"nobound": True}, "nobound"),
+        ({"nobound": True}, 'method="pql" and method="moments" allow'),
         ({"start_params": [1, 2]}, "Intercept, gamma_variance, var"),
         ({"start_params": [1, 1, -1]}, "out of range"),
     ],

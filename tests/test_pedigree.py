@@ -69,6 +69,8 @@ def test_an_individual_can_be_called_zero():
         ([("a", "a", 0)], "loop: 'a' is a child of 'a'"),
         ([("a", "b", "c"), ("a", "b", "d")], "different parents for 'a'"),
         ([(12, "b", "c"), ("12", "b", None)], "different parents for .12"),
+        ([("a", "b", "c"), ("a", "c", "b")], "different parents for 'a'"),
+        ([("012", 0, 0), ("12", 0, 0), ("x", 12, 0)], "dtype=str"),
         ([(None, "b", "c")], "parents but no id in rows 0"),
     ],
 )

@@ -204,3 +204,21 @@ def test_relationships_that_do_not_fit_the_data_are_named(herd):
         herd.records[::2],
         terms="(1|animal) + (1|own)",
     )
+
+
+def test_the_recorded_population_does_not_depend_on_the_scale_of_the_matrix(herd):
+    plain, halved = (
+        LinearMixed("weight ~ (1|animal)", herd.records, relationships={"animal": a}).fit()
+        for a in (herd.a, herd.a / 2)
+    )
+    genetic = plain.params.iloc[-1] * among(herd.a, herd.records.animal).diagonal().mean()
+    for res in (plain, halved):
+        assert_allclose(
+            float(res.heritability(population="recorded")),
+            genetic / (genetic + plain.scale),
+            rtol=1e-5,
+        )
+        assert_allclose(
+            res.predict(effects="population", which="variance"), genetic + plain.scale, rtol=1e-5
+        )
+    assert "population='recorded'" in str(halved.heritability())

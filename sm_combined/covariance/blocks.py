@@ -18,6 +18,8 @@ from sm_combined.linalg.whitening import invert_triangular, triangular_factor
 class BlockCovariance:
     """The covariance of the effects whose design is ``columns``, in blocks of ``sizes``."""
 
+    is_bounded = True
+
     def __init__(self, columns: Floats, sizes: Sequence[int]) -> None:
         self.size = size = columns.shape[1]
         self.block_of = np.repeat(np.arange(len(sizes)), sizes)
@@ -62,8 +64,11 @@ class BlockCovariance:
 
     def matrix(self, entries: Floats) -> Floats:
         """The covariance of the effects, in the units of the data."""
-        root = self.whiten @ self.factor(entries)
-        return root @ root.T
+        return self.whiten @ self.whitened(entries) @ self.whiten.T
+
+    def is_valid(self, entries: Floats) -> bool:
+        """Whether there are normal effects with this covariance."""
+        return True
 
     def jacobian(self, entries: Floats) -> Floats:
         """The derivatives of the variances and covariances (rows) in the entries of L."""

@@ -16,7 +16,7 @@ from sm_combined.covariance.relationship import MOST_INDIVIDUALS, Relationship
 from sm_combined.errors import DataError, listing
 from sm_combined.labels import label_key, match_labels, plain_label
 
-_MARKS = ("", "0", "0.0", ".", "*", "-", "?", "-1", "-9", "-99", "-999")
+_MARKS = ("", "0", "0.0", ".", "*", "-", "--", "?", "-1", "-9", "-99", "-999")
 UNKNOWN = (*_MARKS, "na", "n/a", "nan", "<na>", "none", "null", "unknown", "unk")
 
 
@@ -40,7 +40,8 @@ class Pedigree(Relationship):
         A row for each individual, in any order. A parent needs no row of its own, and can be sire
         in one row and dam in another, or both in one. Repeated rows must agree.
     id, sire, dam : str
-        The names of the columns. Identifiers match whether they are 12, 12.0 or "12".
+        The names of the columns; a parent that was never recorded is None. Identifiers match
+        whether they are 12, 12.0 or "12".
     unknown : iterable, optional
         What stands for an unknown parent, besides NaN. The default is blank, 0, ".", "*", "-",
         "?", -1, -9, -99, -999, "NA", "none", "null" and "unknown", in any case. A label that has a
@@ -71,12 +72,12 @@ class Pedigree(Relationship):
         self,
         frame: pd.DataFrame,
         id: str = "id",
-        sire: str = "sire",
-        dam: str = "dam",
+        sire: str | None = "sire",
+        dam: str | None = "dam",
         unknown: Iterable[Any] = UNKNOWN,
     ) -> None:
         frame = pd.DataFrame(frame)
-        if lacking := [name for name in (id, sire, dam) if name not in frame.columns]:
+        if lacking := [name for name in (id, sire, dam) if name not in (*frame.columns, None)]:
             raise DataError(
                 f"The pedigree has no column {listing(lacking)}. It has {listing(frame.columns)}: "
                 "name the right ones with id=, sire= and dam=."
@@ -86,7 +87,9 @@ class Pedigree(Relationship):
         )
         self.unknown = sorted({"", *(label_key(label).lower() for label in spellings)})
         self.labels: list[Any] = []
-        self.parents = self._read(frame[id], frame[sire], frame[dam])
+        self.parents = self._read(
+            frame[id], *(frame.get(name, pd.Series("", frame.index)) for name in (sire, dam))
+        )
         self._order, path = parents_first(self.parents)
         if path.size:
             loop = [repr(self.labels[i]) for i in path[np.argmax(path == path[-1]) :]]
@@ -127,7 +130,7 @@ class Pedigree(Relationship):
         own, given = own[~nameless], given[~nameless]
         parents = np.full((len(self.labels), 2), -1, np.intp)
         parents[own] = given
-        if (clash := (np.sort(parents[own]) != np.sort(given)).any(axis=1)).any():
+        if (clash := (parents[own] != given).any(axis=1)).any():
             torn = listing(self.labels[i] for i in np.unique(own[clash]))
             raise DataError(f"The pedigree has rows with different parents for {torn}. Keep one.")
         return parents
@@ -145,7 +148,9 @@ class Pedigree(Relationship):
     @property
     def inbreeding(self) -> pd.Series:
         """Each individual's inbreeding coefficient."""
-        return pd.Series(self._coefficients[0], self.labels, name="inbreeding", copy=True)
+        return pd.Series(
+            self._coefficients[0].clip(0, 1), self.labels, name="inbreeding", copy=True
+        )
 
     @property
     def diagonal(self) -> Floats:

@@ -78,7 +78,7 @@ def load_cattle(seed: int = 0) -> pd.DataFrame:
     Returns
     -------
     DataFrame
-        ``sire``, ``sex`` (0 or 1), ``year`` of birth (1995 or 1996, nearly nested in sire) and
+        ``sire``, ``sex`` (1 is male), ``year`` of birth (1996 or 1997, nearly nested in sire) and
         ``t160``, the months taken to gain 160 kg.
     """
     rng = np.random.default_rng(seed)
@@ -86,12 +86,12 @@ def load_cattle(seed: int = 0) -> pd.DataFrame:
     sizes[12] += 3116 - sizes.sum()
     sire = np.repeat(np.arange(24), rng.permutation(sizes))
     sex = rng.integers(0, 2, sire.size)
-    later = np.where(sire < 22, sire >= 11, rng.integers(0, 2, sire.size))
+    earlier = np.where(sire < 22, sire >= 11, rng.integers(0, 2, sire.size))
     effects = rng.normal(size=24)
     effects = (effects - effects.mean()) / effects.std() * np.sqrt(0.21)
-    eta = -110.78 + 2.81 * sex - 0.65 * later + effects[sire]
+    eta = -110.78 + 2.81 * sex - 0.65 * earlier + effects[sire]
     hazard = rng.exponential(size=sire.size) / rng.gamma(1.52, 1 / 1.52, sire.size)
     months = np.exp((np.log(hazard) - eta) / 37.88)
-    data = pd.DataFrame({"sire": sire + 1, "sex": sex, "year": 1995 + later, "t160": months})
+    data = pd.DataFrame({"sire": sire + 1, "sex": sex, "year": 1997 - earlier, "t160": months})
     data.attrs["synthetic"] = True
     return data

@@ -131,6 +131,7 @@ class RandomTerm:
     effects: tuple[str, ...]
     block_sizes: tuple[int, ...]  # effects are correlated within a block only
     relationship: Relationship | None
+    structure: type[BlockCovariance] = BlockCovariance
 
     @cached_property
     def sizes(self) -> Ints:
@@ -142,13 +143,18 @@ class RandomTerm:
         """The number of levels that have records."""
         return int(np.count_nonzero(self.sizes))
 
+    @cached_property
+    def mean_diagonal(self) -> float:
+        """Of the relationship matrix, over the records: one plus their mean inbreeding."""
+        return float(self.relationship.diagonal[self.codes].mean()) if self.relationship else 1.0
+
     def determines(self, other: RandomTerm) -> bool:
         """Whether rows that share a level of this term always share one of the other."""
         return refines(self.codes, other.codes)
 
     @cached_property
     def covariance(self) -> BlockCovariance:
-        return BlockCovariance(self.design, self.block_sizes)
+        return self.structure(self.design, self.block_sizes)
 
     @cached_property
     def parameter_names(self) -> list[str]:

@@ -9,7 +9,7 @@ from sm_combined.design.separation import name_cells
 from sm_combined.errors import listing
 from sm_combined.estimation.local import Peak
 from sm_combined.estimation.newton import Quadratic
-from sm_combined.estimation.problem import Problem
+from sm_combined.estimation.problem import Problem, State
 
 PARETO_LIMIT = (
     "The likelihood has no maximum: it is highest in the Pareto limit, where the Weibull shape "
@@ -20,7 +20,8 @@ PARETO_LIMIT = (
 
 EXACT_TIMES = (
     "The likelihood has no maximum: the Weibull shape goes to infinity, because the fixed and "
-    "random effects fit the times exactly, as when all times are equal or a group has only one."
+    "random effects can fit the times exactly, as when all times are equal, or in a small sample "
+    "with one record to an individual. Simplify the model, or add data."
 )
 # A shape beyond this describes the rounding of the times, not their spread.
 ROUNDING_SHAPE = 1e9
@@ -31,6 +32,12 @@ def _shape_runs_away(problem: Problem, shape: float) -> bool:
     if "r" not in problem.family.symbols or log_time is None:
         return False
     return shape >= ROUNDING_SHAPE or shape * log_time.std() > 200
+
+
+def _name_limit(problem: Problem, state: State) -> str:
+    """Which effect has taken all the variation from a Weibull whose shape has run away."""
+    k, normal = problem.coordinates.shapes(state.point).k, state.point[problem.coordinates.random]
+    return PARETO_LIMIT if k > 4 and k**2 > normal @ normal else EXACT_TIMES
 
 
 def infinite_coefficients(problem: Problem) -> Bools:
@@ -44,7 +51,8 @@ def infinite_coefficients(problem: Problem) -> Bools:
     return flagged
 
 
-def _separation(problem: Problem) -> str:
+def diagnose_separation(problem: Problem) -> str:
+    """Name the coefficients and the cells that separation is about."""
     assert problem.separation is not None
     rows, names = problem.separation.rows, np.array(problem.coordinates.names)
     quiet = (problem.design.response.drift[rows] < 0).all()
@@ -59,7 +67,7 @@ def _separation(problem: Problem) -> str:
 def diagnose(problem: Problem, peak: Peak, out_of_steps: bool) -> str | None:
     """Why this is not a maximum; None if it is one."""
     if problem.separation is not None:
-        return _separation(problem)
+        return diagnose_separation(problem)
     state, names = peak.state, np.array(problem.coordinates.names)
     if state.value == -np.inf:
         return "The log-likelihood cannot be evaluated at the starting values."
@@ -70,10 +78,18 @@ def diagnose(problem: Problem, peak: Peak, out_of_steps: bool) -> str | None:
     # Towards an optimum at infinity the slope dies away too, but the Newton step does not.
     settled = model.curvatures[0] > 1e-7 and abs(model.newton).max() < 1e-2
     shape = problem.coordinates.shapes(state.point).r
-    if stationary and settled and shape < ROUNDING_SHAPE:
+    if stationary and settled and not peak.halted and shape < ROUNDING_SHAPE:
         return None
-    if _shape_runs_away(problem, shape):
-        return EXACT_TIMES
+    if peak.halted or _shape_runs_away(problem, shape):
+        return _name_limit(problem, state)
+    if not all(
+        span.term.covariance.is_valid(state.point[span.at]) for span in problem.coordinates.spans
+    ):
+        return (
+            "The likelihood has no maximum without bounds: it rises towards the negative variance "
+            "at which the marginal covariance stops being positive definite. Fit with "
+            "nobound=False."
+        )
     if out_of_steps:
         return (
             "The iteration limit was reached before a maximum. Raise maxiter; if the estimates "

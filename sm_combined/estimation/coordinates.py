@@ -40,13 +40,18 @@ class Coordinates:
         self.size = len(self.names)
         self.random = slice(setting.shape_slice.stop, self.size)
         #: The roots that the likelihoods take as variances.
-        self.is_squared: Bools = self.mask("k") | self.mask("v")
+        self.is_squared: Bools = self.mask("k") | self.mask("p") | self.mask("v")
+        self._lowest = setting.lowest_gamma * self.mask("k")
         #: The square roots of variances and of pivots: zero there is a boundary.
         self.is_root: Bools = self.is_squared.copy()
-        for span in self.spans:
-            self.is_root[span.at] = span.term.covariance.is_variance
         self._floor = np.where(self.mask("r"), 0.0, 0.5 * setting.unit)
         self._floor[self.fixed] = setting.unit
+        for span in self.spans:
+            covariance = span.term.covariance
+            self.is_root[span.at] = covariance.is_variance & covariance.is_bounded
+            self._floor[span.at] **= 1 if covariance.is_bounded else 2
+        #: The reported parameters that cannot be negative, the Weibull shape aside.
+        self.is_bounded: Bools = self.is_root & (self._lowest == 0)
 
     def mask(self, symbol: str) -> Bools:
         """True at this shape's positions, if it is estimated."""
@@ -61,7 +66,7 @@ class Coordinates:
 
     def squared(self, point: Floats) -> Floats:
         """The point with the shapes that are variances in place of their roots."""
-        return np.where(self.is_squared, point**2, point)
+        return np.where(self.is_squared, point**2 + self._lowest, point)
 
     def squaring_slopes(self, point: Floats) -> Floats:
         """The derivative of `squared`."""
@@ -97,13 +102,13 @@ class Coordinates:
     def locate(self, params: Floats, smallest_pivot: float = 0.0) -> Floats | None:
         """The point with these reported parameters; None if they are out of range."""
         shapes = self._setting.shapes(params)
-        if not (np.isfinite(params).all() and shapes.are_valid):
+        if not (np.isfinite(params).all() and shapes.are_valid(self._setting.lowest_gamma)):
             return None
         point = params.copy()
         if self.whiten.size:
             point[self.fixed] = linalg.lu_solve(linalg.lu_factor(self.whiten), params[self.fixed])
         point[self.fixed] += shapes.r * self.tilt
-        point[self.is_squared] = np.sqrt(params[self.is_squared])
+        point[self.is_squared] = np.sqrt((params - self._lowest)[self.is_squared])
         for span in self.spans:
             entries = span.term.covariance.entries(
                 params[span.at], smallest_pivot * self._setting.unit
@@ -138,7 +143,7 @@ class Coordinates:
     def on_boundary(self, point: Floats) -> Bools:
         """The reported parameters that sit on the edge of their range."""
         flagged = self.is_squared & (point == 0)
-        for span in self.spans:
+        for span in (span for span in self.spans if span.term.covariance.is_bounded):
             covariance, entries = span.term.covariance, point[span.at]
             vanishes = covariance.matrix(entries).diagonal() == 0
             singular = covariance.factor(entries).diagonal() == 0

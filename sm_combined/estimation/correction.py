@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from sm_combined.arrays import Floats
+from sm_combined.estimation.convergence import PARETO_LIMIT
 from sm_combined.estimation.newton import Quadratic
 from sm_combined.estimation.points import Rule
 from sm_combined.estimation.problem import Problem, State
@@ -31,25 +32,27 @@ def _would_move(problem: Problem, corrected: Problem, optimum: Optimum) -> bool:
     return bool((abs(after - before) > TOLERATED_SHIFT * before)[watched].any())
 
 
-def estimate(
+def integrate_and_maximise(
     problem: Problem, rule: Rule, start: Floats | None, most_steps: int
 ) -> tuple[Problem, Optimum]:
     """The optimum under this rule, and the problem whose likelihood was used in the end."""
-    if not problem.design.terms or problem.is_gaussian or rule.method == "quad":
+    if not problem.design.terms or rule.method == "quad":
         return problem, maximise(problem, rule, start, most_steps)
     plain, corrected = problem.using("ml"), problem.using("ep")
     if rule.method == "auto" and plain.likelihood.dimensions:
         return plain, maximise(plain, rule, start, most_steps)
     optimum = maximise(plain, Rule("quad", 1), start, most_steps)
     usable = optimum.failure is None or problem.separation is not None
-    if optimum.iterations >= most_steps and rule.method == "auto":
+    if (
+        optimum.iterations >= most_steps or optimum.failure == PARETO_LIMIT
+    ) and rule.method == "auto":
         return plain, optimum
     if rule.method == "auto" and usable and not _would_move(plain, corrected, optimum):
         return plain, optimum
     guess, point = starting_point(problem), optimum.state.point
     # What vanished under Laplace's method may not under the correction.
     start = np.where(point == 0, 0.3 * guess, point) if usable else start
-    better = maximise(corrected, rule, start, most_steps, thorough=not usable)
+    better = maximise(corrected, rule, start, most_steps, thorough=False)
     return (
         (corrected, better)
         if better.state.value > -np.inf or rule.method == "ep"

@@ -9,11 +9,12 @@ import numpy as np
 
 from sm_combined.arrays import Bools, Floats
 from sm_combined.design.design import Design, Rows
-from sm_combined.errors import NotEstimableError
+from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.convergence import infinite_coefficients
 from sm_combined.estimation.coordinates import Coordinates
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.search import Optimum
+from sm_combined.estimation.working_effects import quasi_posterior
 from sm_combined.families.base import Family, Shapes
 from sm_combined.likelihood.base import Posterior
 
@@ -94,18 +95,55 @@ class Fit:
         point = self.point if point is None else point
         return rows.exog @ self.coordinates.coefficients(point) + rows.offset
 
-    def loadings(self, rows: Rows, point: Floats | None = None) -> list[Floats]:
+    def loadings(self, rows: Rows) -> list[Floats]:
         """For each term, the matrix that takes standard normal effects to each row's predictor."""
-        point = self.point if point is None else point
-        return [
-            design @ span.term.covariance.whiten @ span.term.covariance.factor(point[span.at])
-            for design, span in zip(rows.designs, self.coordinates.spans, strict=True)
-        ]
+        found = []
+        for design, span in zip(rows.designs, self.coordinates.spans, strict=True):
+            values, vectors = np.linalg.eigh(span.term.covariance.whitened(self.point[span.at]))
+            found.append(design @ span.term.covariance.whiten @ (vectors * np.sqrt(values.clip(0))))
+        return found
 
-    def variances(self, rows: Rows, point: Floats | None = None) -> Floats:
-        """The variance that each term adds to each row's predictor, as (terms, rows)."""
-        parts = [np.einsum("ij,ij->i", part, part) for part in self.loadings(rows, point)]
-        return np.array(parts).reshape(len(parts), rows.offset.size)
+    def variances(self, rows: Rows, point: Floats | None = None, in_base: bool = False) -> Floats:
+        """The variance that each term adds to each row's predictor, as (terms, rows).
+
+        Related individuals are like the recorded ones, or ``in_base`` have a diagonal entry of 1.
+        """
+        point, parts = (
+            self.point if point is None else point,
+            np.empty((len(rows.designs), rows.offset.size)),
+        )
+        for t, span in enumerate(self.coordinates.spans):
+            covariance = span.term.covariance
+            z = np.dot(rows.designs[t], covariance.whiten)
+            parts[t] = np.einsum("ij,ij->i", np.dot(z, covariance.whitened(point[span.at])), z)
+            parts[t] = parts[t].clip(0 if covariance.is_bounded else -np.inf)
+            parts[t] *= 1 if in_base else span.term.mean_diagonal
+        return parts
+
+    @cached_property
+    def negative_terms(self) -> list[str]:
+        """The random terms whose covariance no normal effects can have."""
+        spans = self.coordinates.spans if np.isfinite(self.point).all() else []
+        return [s.term.name for s in spans if not s.term.covariance.is_valid(self.point[s.at])]
+
+    def require_normal_effects(self, wanted: str) -> None:
+        """Refuse what needs the normal effects to exist."""
+        if self.negative_terms:
+            raise NotEstimableError(
+                f"There are no {wanted}: {listing(self.negative_terms)} has a negative variance "
+                "component, so its effects do not exist. The fit describes moments only, as in "
+                "icc() and predict(effects='population')."
+            )
+
+    def require_distribution(self, wanted: str) -> None:
+        """Refuse what needs the whole distribution to exist."""
+        self.require_normal_effects(wanted)
+        if self.shapes.k < 0 or self.shapes.p != 1:
+            cause = "a negative gamma variance" if self.shapes.k < 0 else "a residual scale"
+            raise NotEstimableError(
+                f"There are no {wanted}: with {cause} the fit describes moments only, not a "
+                "distribution."
+            )
 
     def shapes_at(self, rows: Rows, point: Floats | None = None) -> Shapes:
         """The shapes, with a residual variance for each row if they differ."""
@@ -114,6 +152,10 @@ class Fit:
 
     @cached_property
     def posterior(self) -> Posterior:
+        self.require_normal_effects("predicted effects")
+        if self.problem.criterion == "moments":
+            self.require_maximum("predicted effects")
+            return quasi_posterior(self.problem, self.point)
         return self.problem.likelihood.posterior(self.optimum.state.evaluation)
 
     def conditional_part(self, rows: Rows) -> Floats:

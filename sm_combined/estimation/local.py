@@ -31,7 +31,7 @@ def _vanishing(problem: Problem, state: State, free: Bools) -> Bools:
     small = abs(point) < 1e-2 * problem.setting.unit
     negligible = free & small & (point**2 * abs(state.hessian.diagonal()) < 1e-7)
     vanishing = negligible & coordinates.is_root
-    for span in coordinates.spans:
+    for span in (span for span in coordinates.spans if span.term.covariance.is_bounded):
         covariance = span.term.covariance
         pivots = (vanishing | (point == 0))[span.at][covariance.is_variance]
         vanishing[span.at] |= negligible[span.at] & pivots[covariance.columns]

@@ -72,11 +72,13 @@ def climb(
     tolerance: float,
     effort: Effort,
     halt: Halt | None = None,
+    share: float = 0.0,
 ) -> State:
-    """Go uphill until the decrement is below ``tolerance``, or nothing more can be gained."""
+    """Go uphill until the decrement is below ``tolerance`` or this ``share`` of its first value."""
     if state.value == -np.inf or not free.any():
         return state
     radius, model = 1.0, Quadratic(problem, state, free)
+    tolerance = max(tolerance, share * min(model.decrement, 100))
     noise = problem.rounding_error + 1e-14 * (abs(state.value) + problem.n_rows)
     while effort.taken < effort.allowed and radius > 1e-10:
         if model.decrement < tolerance and model.curvatures[0] > -1e-8:

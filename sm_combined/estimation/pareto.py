@@ -97,6 +97,21 @@ def past(problem: Problem, k: float) -> Halt:
     return lambda state: problem.coordinates.shapes(state.point).k >= k
 
 
+def runaway(problem: Problem) -> Halt:
+    """A test of whether a climb is on its way to an infinite Weibull shape.
+
+    Normal effects with one record each can take the part of the gamma effect. The predictors are
+    then left so uncertain that expectation propagation can follow no further.
+    """
+    limit = ON_THE_RIDGE / 4 if problem.criterion == "ep" else ON_THE_RIDGE
+    on_the_ridge = past(problem, limit if has_ridge(problem) else np.inf)
+    if problem.criterion != "ep" or "r" not in problem.family.symbols:
+        return on_the_ridge
+    return lambda state: (
+        on_the_ridge(state) or bool(state.value > -np.inf and np.median(state.evaluation.roots) > 3)
+    )
+
+
 def search_ridge(problem: Problem, rule: Rule, peak: Peak, start: Floats) -> tuple[Peak, bool]:
     """The best of ``peak`` and the ridge, and whether that is the limit at its end."""
     if _far_from_limit(problem, peak):

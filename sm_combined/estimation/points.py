@@ -11,6 +11,7 @@ from sm_combined.arrays import Floats
 from sm_combined.estimation.problem import Problem
 from sm_combined.likelihood.base import Evaluation
 
+PSEUDO_METHODS = ("rspl", "mspl", "rmpl", "mmpl")
 _LADDER = (3, 5, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 225, 341, 511, 767, 1151, 1727, 2591)
 # Costs are rows times nodes. Below the first, the overhead of a call is most of its time.
 _CHEAP, _SENSIBLE = 3e4, 1e8
@@ -21,14 +22,21 @@ MOST_GROUP_CELLS = 2e7
 
 @dataclass(frozen=True)
 class Rule:
-    """How to integrate: "auto", "quad" or "ep", with fixed points or as many as it takes.
+    """How to estimate.
 
-    Laplace's method is "quad" with one point. With several effects "auto" stops adding points when
-    they cost too much.
+    ``method`` is "auto", "quad" or "ep" for the likelihood of counts and times, "reml" or "ml" for
+    a linear model, one of `PSEUDO_METHODS`, or "moments". Laplace's method is "quad" with one
+    point. Without ``points`` there are as many as it takes, but "auto" keeps to a budget.
     """
 
     method: str = "auto"
     points: int | None = None
+    nobound: bool = False
+    residual_scale: bool = False
+
+    @property
+    def has_likelihood(self) -> bool:
+        return self.method not in (*PSEUDO_METHODS, "moments")
 
 
 class Choice(NamedTuple):
@@ -50,8 +58,8 @@ def fits_in_memory(problem: Problem, points: int) -> bool:
     return points == 1 or likelihood.largest_group * nodes <= MOST_GROUP_CELLS
 
 
-def rule_for(problem: Problem, method: str, points: int | None) -> Rule:
-    """The rule that ``fit``'s arguments ask for."""
+def quadrature_rule(problem: Problem, method: str, points: int | None) -> Rule:
+    """The rule of integration that ``fit``'s arguments ask for."""
     if points is not None and not (isinstance(points, int | np.integer) and 1 <= points <= 5000):
         raise ValueError(f"n_points must be a whole number from 1 to 5000, not {points!r}.")
     if method == "laplace" and points not in (None, 1):
@@ -112,7 +120,7 @@ def choose_points(
 
     If ``near`` is the evaluation at this very point by ``known`` points, the search starts there.
     """
-    if not problem.design.terms or problem.is_gaussian:
+    if not problem.design.terms or problem.is_linear:
         return Choice(1, 0.0)
     if rule.points is not None or not problem.likelihood.dimensions:
         return Choice(rule.points or 1, np.nan)

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 
 from sm_combined.arrays import Floats
+from sm_combined.covariance.unbounded import UnboundedCovariance
 from sm_combined.design.design import Design
 from sm_combined.design.separation import find_separation
 from sm_combined.errors import DataError
@@ -17,7 +19,7 @@ from sm_combined.estimation.coordinates import Coordinates
 from sm_combined.families.base import Family
 from sm_combined.families.gaussian import Gaussian
 from sm_combined.likelihood.base import Detail, Evaluation, Likelihood, Setting
-from sm_combined.likelihood.gaussian import GaussianLikelihood
+from sm_combined.likelihood.gaussian import PseudoResiduals, StratifiedResiduals
 from sm_combined.likelihood.grouped import GroupedLikelihood
 from sm_combined.likelihood.laplace import SparseLaplace
 from sm_combined.likelihood.nested import NestedQuadrature, nesting
@@ -46,7 +48,7 @@ class State:
 class Problem:
     """What is to be maximised.
 
-    ``criterion`` is "ml", or "reml" for a Gaussian model, or "ep" for expectation propagation.
+    ``criterion`` is "ml", "reml", "ep" (expectation propagation), a pseudo-likelihood or "moments".
     Problems with the same random terms can share a ``system``, so that it is ordered only once.
     """
 
@@ -54,6 +56,7 @@ class Problem:
         self, family: Family, design: Design, system: Callable[[], MixedSystem] | None = None
     ) -> None:
         self.family, self.design, self.criterion = family, design, "ml"
+        self.expansion: Floats | None = None  # the predictor that it is linearised about
         self.system = system or cache(lambda: MixedSystem(design.terms))
         self.n_rows, self.is_gaussian = len(design.index), isinstance(family, Gaussian)
         whiten = invert_triangular(design.exog_factor)
@@ -93,18 +96,49 @@ class Problem:
 
     def using(self, criterion: str) -> Problem:
         """The same problem under another criterion."""
-        if criterion == self.criterion:
-            return self
+        return self if criterion == self.criterion else self._changed(criterion)
+
+    def _changed(self, criterion: str, **changes: Any) -> Problem:
         other = copy.copy(self)
-        other.criterion = criterion
+        other.criterion, other.setting = criterion, replace(self.setting, **changes)
+        other.design, other.coordinates = (
+            other.setting.design,
+            Coordinates(other.setting, self.coordinates.tilt),
+        )
         other.__dict__.pop("likelihood", None)
         return other
+
+    def unbounded(self) -> Problem:
+        """The same problem with covariances that may be negative."""
+        terms = tuple(replace(term, structure=UnboundedCovariance) for term in self.design.terms)
+        return self._changed(self.criterion, design=replace(self.design, terms=terms))
+
+    def with_lowest_gamma(self, lowest: float) -> Problem:
+        """The same problem with another bound on the gamma variance."""
+        return self._changed(self.criterion, lowest_gamma=lowest)
+
+    def linearised(self, method: str, eta: Floats, nobound: bool) -> Problem:
+        """The pseudo-likelihood about this predictor."""
+        working, known = self.family.linearise(self.design.response, eta)
+        other = self._changed(
+            method, lowest_gamma=-known.min() * (nobound and self.family.overdispersion)
+        )
+        other.expansion = eta
+        other.likelihood = PseudoResiduals(
+            other.setting, self.system(), working, known, method[0] == "r"
+        )
+        return other
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the likelihood is a linear mixed model's, if only for a working response."""
+        return self.is_gaussian or self.expansion is not None
 
     @cached_property
     def likelihood(self) -> Likelihood:
         setting, terms = self.setting, self.design.terms
         if self.is_gaussian:
-            return GaussianLikelihood(setting, self.system(), self.criterion == "reml")
+            return StratifiedResiduals(setting, self.system(), self.criterion == "reml")
         if self.criterion == "ep" and terms:
             return Propagation(setting, self.system())
         if len(terms) <= 1 and not any(term.relationship for term in terms):

@@ -11,7 +11,7 @@ from sm_combined.arrays import Bools, Floats
 from sm_combined.estimation.convergence import PARETO_LIMIT, ROUNDING_SHAPE, diagnose
 from sm_combined.estimation.local import Peak, local_maximum
 from sm_combined.estimation.newton import Effort, Halt, Quadratic
-from sm_combined.estimation.pareto import ON_THE_RIDGE, has_ridge, past, search_ridge
+from sm_combined.estimation.pareto import has_ridge, runaway, search_ridge
 from sm_combined.estimation.points import Rule, is_costly, is_large
 from sm_combined.estimation.problem import Problem, State
 from sm_combined.estimation.start import place_separated, starting_point
@@ -28,6 +28,7 @@ class Optimum:
     integration_error: float
     iterations: int
     failure: str | None
+    replicates: Floats | None = None  # of a jackknife: the point without each group
 
 
 def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Floats]:
@@ -62,10 +63,9 @@ def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Float
     for part in filter(np.any, parts):
         yield np.where(part, np.where(roots, 2 * total, 0), shrunk)
         if (between := part & ~roots).any():  # correlations near 1 and near -1
-            for sign in (1, -1):
-                yield np.where(
-                    between, sign * total, np.where(part, 0.3 * total, point + 0.05 * start)
-                )
+            later = part & (np.cumsum(part) > 1)
+            for size in np.outer([2 * abs(point[later]).max(), total], [1, -1]).ravel():
+                yield np.where(later, between * size, point) + 0.02 * start * roots
     if not problem.is_gaussian:
         yield shrunk
 
@@ -93,7 +93,7 @@ def record(
     model = Quadratic(problem, peak.state, peak.free)
     usable = model.is_concave and (failure is None or problem.separation is not None)
     covariance = model.covariance() if usable else np.full((peak.free.size,) * 2, np.nan)
-    if problem.is_gaussian and usable:  # as in lme4 and SAS: (X'V^-1 X)^-1, apart from the rest
+    if problem.is_linear and usable:  # as in lme4 and SAS: (X'V^-1 X)^-1, apart from the rest
         fixed = problem.coordinates.fixed
         covariance[fixed] = covariance[:, fixed] = 0
         covariance[fixed, fixed] = np.linalg.inv(-peak.state.hessian[fixed, fixed])
@@ -107,7 +107,7 @@ def maximise(
 ) -> Optimum:
     """Climb from ``start`` or our own guess, and if ``thorough`` wherever else may be higher."""
     guess = place_separated(problem, starting_point(problem))
-    halt = past(problem, ON_THE_RIDGE if has_ridge(problem) else np.inf)
+    halt = runaway(problem)
     effort = Effort(most_steps)
     origin = guess if start is None else place_separated(problem, start)
     peak = local_maximum(problem, rule, origin, problem.finite, effort, halt)
@@ -123,5 +123,5 @@ def maximise(
             peak, at_limit = search_ridge(problem, rule, peak, guess)
             if at_limit:
                 return record(problem, rule, peak, effort.taken, PARETO_LIMIT)
-    failure = PARETO_LIMIT if peak.halted else diagnose(problem, peak, out_of_steps)
+    failure = diagnose(problem, peak, out_of_steps)
     return record(problem, rule, peak, effort.taken, failure)

@@ -41,6 +41,7 @@ def starting_point(problem: Problem) -> Floats:
     point[coordinates.fixed] = fixed + level * problem.project(np.ones(rows))
     point[coordinates.mask("r")] = shapes.r
     point[coordinates.is_squared] = np.sqrt(kept * (shapes.k + shapes.v[0]))
+    point[coordinates.mask("p")] = 1.0
     return point
 
 

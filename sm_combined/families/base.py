@@ -12,7 +12,9 @@ import numpy as np
 from sm_combined.arrays import Floats, Ints
 from sm_combined.families.derivatives import Table
 
-_PARAMETER_NAMES = {"r": "weibull_shape", "k": "gamma_variance"}
+_PARAMETER_NAMES = {"r": "weibull_shape", "k": "gamma_variance", "p": "residual_scale"}
+#: The kinds of heritability.
+DEFINITIONS = ("combined", "observed", "narrow", "latent")
 
 
 class Shapes(NamedTuple):
@@ -20,11 +22,11 @@ class Shapes(NamedTuple):
 
     r: float = 1.0  # Weibull shape
     k: float = 0.0  # gamma variance
+    p: float = 1.0  # pseudo-likelihood's multiplier of the conditional variance
     v: Floats = np.zeros(1)  # residual variances, by stratum or by row
 
-    @property
-    def are_valid(self) -> bool:
-        return self.r > 0 and self.k >= 0 and self.v.min(initial=0) >= 0
+    def are_valid(self, lowest_gamma: float) -> bool:
+        return self.r > 0 and self.k >= lowest_gamma and self.p > 0 and self.v.min(initial=0) >= 0
 
 
 class Guess(NamedTuple):
@@ -113,6 +115,7 @@ class Family(ABC, Generic[R]):
     """
 
     overdispersion: bool
+    scaled: bool = False
 
     name: ClassVar[str]
     quiet_rows: ClassVar[str]  # what rows with a drift of -1 have in common
@@ -120,7 +123,7 @@ class Family(ABC, Generic[R]):
     @property
     def symbols(self) -> str:
         """The shapes that are estimated, in the order of the parameter vector."""
-        return "k" if self.overdispersion else ""
+        return "k" * self.overdispersion + "p" * self.scaled
 
     def code(self, mixed: bool) -> str:
         """The thesis's name for the sub-model, such as ``PG-``."""
@@ -149,6 +152,10 @@ class Family(ABC, Generic[R]):
     def density(self, response: R, centre: Floats) -> Density:
         """The log-density, with ``centre`` taken off the shape covariate."""
         raise TypeError(f"The {self.name} family is integrated exactly, and has no table.")
+
+    def linearise(self, response: R, eta: Floats) -> tuple[Floats, Floats]:
+        """Pseudo-likelihood's working response about ``eta``, and its known variance."""
+        raise TypeError(f"The {self.name} family has no pseudo-likelihood.")
 
     @abstractmethod
     def crude_predictor(self, response: R) -> Floats:

@@ -16,7 +16,7 @@ from sm_combined.arrays import Floats, Ints
 from sm_combined.families.base import Density, Guess, Shapes, Uncensored
 from sm_combined.families.derivatives import Table
 from sm_combined.families.gamma import draw_gamma, gamma_term, log_rising
-from sm_combined.families.log_link import LogLinkFamily, log_expm1
+from sm_combined.families.log_link import LogLinkFamily
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,10 @@ class Poisson(LogLinkFamily[Counts]):
     def density(self, response: Counts, centre: Floats) -> Density:
         return _CountDensity(response.y)
 
+    def linearise(self, response: Counts, eta: Floats) -> tuple[Floats, Floats]:
+        known = self.known_share(eta, Shapes())
+        return eta + response.y * known - 1, known
+
     def crude_predictor(self, response: Counts) -> Floats:
         return np.log(response.y + 0.5)
 
@@ -82,11 +86,19 @@ class Poisson(LogLinkFamily[Counts]):
     def log_mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
         return eta + s / 2
 
-    def log_relative_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
-        return np.logaddexp(-self.log_mean(eta, s, shapes), log_expm1(s + np.log1p(shapes.k)))
+    def known_share(self, log_mean: Floats, shapes: Shapes) -> Floats:
+        return shapes.p * np.exp(np.minimum(-log_mean, 700))
+
+    def excess(self, shapes: Shapes) -> float:
+        return shapes.p * shapes.k
+
+    def gamma_variance_for(self, excess: float, r: float) -> float:
+        return excess
 
     def latent_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
-        return np.logaddexp(-self.log_mean(eta, s, shapes), np.log1p(shapes.k))
+        return np.log1p(
+            self.known_share(self.log_mean(eta, s, shapes), shapes) + self.excess(shapes)
+        )
 
     def draw(
         self, rng: np.random.Generator, eta: Floats, shapes: Shapes, like: Counts | None

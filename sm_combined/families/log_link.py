@@ -14,17 +14,22 @@ from abc import abstractmethod
 import numpy as np
 
 from sm_combined.arrays import Floats
+from sm_combined.errors import NotEstimableError
 from sm_combined.families.base import Family, R, Shapes
 
 
 def log_expm1(x: Floats) -> Floats:
-    """``log(exp(x) - 1)`` without overflow; minus infinity at 0."""
+    """``log|exp(x) - 1|`` without overflow; minus infinity at 0."""
     with np.errstate(divide="ignore"):
-        return x + np.log(-np.expm1(-x))
+        return np.maximum(x, 0) + np.log(-np.expm1(-abs(x)))
 
 
 class LogLinkFamily(Family[R]):
-    """Works in logs throughout, so that a large variance cannot overflow."""
+    """Works in logs throughout, so that a large variance cannot overflow.
+
+    The variance over the squared mean is ``known_share + (1 + excess) exp(c^2 s) - 1``. As a
+    description of moments this holds for negative s and gamma variances too.
+    """
 
     @abstractmethod
     def mean_slope(self, shapes: Shapes) -> float:
@@ -35,8 +40,39 @@ class LogLinkFamily(Family[R]):
         """The log of the mean; infinite if there is none."""
 
     @abstractmethod
+    def known_share(self, log_mean: Floats, shapes: Shapes) -> Floats:
+        """The part of the relative variance that depends on the mean."""
+
+    @abstractmethod
+    def excess(self, shapes: Shapes) -> float:
+        """The rest of the relative variance, given the normal effects."""
+
+    @abstractmethod
+    def gamma_variance_for(self, excess: float, r: float) -> float:
+        """The inverse of `excess`."""
+
     def log_relative_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
-        """The log of the variance over the squared mean."""
+        """The log of the variance over the squared mean; NaN if negative components use it up."""
+        excess, normal = self.excess(shapes), self.mean_slope(shapes) ** 2 * s
+        known = self.known_share(self.log_mean(eta, s, shapes), shapes)
+        with np.errstate(invalid="ignore", divide="ignore"):
+            return normal + np.log(known * np.exp(-normal) + excess - np.expm1(-normal))
+
+    def invert(self, phi: float, taus: Floats, r: float) -> tuple[Floats, Shapes]:
+        """The variances of nested normal effects, the finest first, and the shapes.
+
+        Two rows that share level l have the relative covariance ``sum(taus[l:])``. A row's relative
+        variance is ``known_share + phi + sum(taus)``.
+        """
+        shared = np.cumsum(taus[::-1])[::-1]
+        if not (shared > -1).all():
+            raise NotEstimableError(
+                "No parameters give these moments: the covariance within groups is as negative as "
+                "the squared mean, as when no group has more than one count above zero."
+            )
+        k = self.gamma_variance_for(phi / (1 + taus.sum()), r) if self.overdispersion else 0.0
+        shapes = Shapes(r, k)
+        return -np.diff(np.log1p(shared), append=0) / self.mean_slope(shapes) ** 2, shapes
 
     @abstractmethod
     def latent_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
@@ -62,7 +98,7 @@ class LogLinkFamily(Family[R]):
             self.mean_slope(shapes) ** 2 * g,
         )
         if definition == "observed":
-            return np.exp(log_expm1(genetic) - total)
+            return np.sign(genetic) * np.exp(log_expm1(genetic) - total)
         if definition == "narrow":
             return genetic * np.exp(-total)
         # Taking g away also lowers the squared mean, by the factor exp(-c^2 g).

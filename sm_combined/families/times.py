@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from scipy import special
+from scipy import optimize, special
 
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import NotEstimableError
@@ -149,6 +149,11 @@ def log_hazard_moments(k: float) -> tuple[float, float]:
     """The mean and variance of x at the event: a log exponential less a log gamma."""
     if k == 0:
         return -np.euler_gamma, np.pi**2 / 6
+    if k < 0:  # continued as in the moments of the time
+        upper = 1 - 1 / k
+        return -np.euler_gamma - special.psi(upper) - np.log(-k), np.pi**2 / 6 - special.zeta(
+            2, upper
+        )
     return -np.euler_gamma - special.psi(1 / k) - np.log(k), np.pi**2 / 6 + special.zeta(2, 1 / k)
 
 
@@ -216,20 +221,35 @@ class Exponential(LogLinkFamily[Times]):
         if power * shapes.k >= shapes.r:
             return np.inf
         ratio = power / shapes.r
+        if shapes.k < 0:  # the same formula, continued; it is that of a time with an upper end
+            return special.gammaln(1 + ratio) - log_rising(np.array([1 + ratio]), -shapes.k)[0, 0]
         return special.gammaln(1 + ratio) + log_rising(np.array([-ratio]), shapes.k)[0, 0]
 
     def log_mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
         return self._log_moment(1, shapes) - eta / shapes.r + s / (2 * shapes.r**2)
 
-    def log_relative_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+    def known_share(self, log_mean: Floats, shapes: Shapes) -> Floats:
+        return np.zeros(log_mean.shape)
+
+    def gamma_variance_for(self, excess: float, r: float) -> float:
+        def gap(k: float) -> float:
+            return self.excess(Shapes(r, k)) - excess
+
+        low, high = -1e6, r / 2 * (1 - 1e-12)
+        if not gap(low) < 0 < gap(high):
+            raise NotEstimableError(
+                "No gamma variance gives the times so little or so much spread."
+            )
+        return optimize.brentq(gap, low, high, xtol=1e-14, maxiter=500)
+
+    def excess(self, shapes: Shapes) -> float:
         if not self.has_variance(shapes):
             raise NotEstimableError(
                 "The variance of the time does not exist in this fit, because gamma shape times "
                 "Weibull shape is 2 or less. So there is no heritability or ICC on the observed "
                 'scale. Use definition="latent".'
             )
-        log_ratio = self._log_moment(2, shapes) - 2 * self._log_moment(1, shapes)
-        return log_expm1(log_ratio + s / shapes.r**2)
+        return np.expm1(self._log_moment(2, shapes) - 2 * self._log_moment(1, shapes))
 
     def latent_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
         return np.full(eta.shape, log_hazard_moments(shapes.k)[1])

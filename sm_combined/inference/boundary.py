@@ -9,6 +9,7 @@ from sm_combined.arrays import Bools, Floats
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.local import local_maximum
 from sm_combined.estimation.newton import Effort
+from sm_combined.estimation.pareto import runaway
 
 _LARGEST_ROOT = 30.0
 
@@ -49,8 +50,17 @@ def profile_end(fit: Fit, position: int, alpha: float) -> Floats | None:
         start = np.where(held, fit.point + length * direction, point)
         start[others & (start == 0)] = 1e-3 * length
         peak = local_maximum(
-            problem, fit.optimum.rule, start, ~held, Effort(50), points=points, scouting=True
+            problem,
+            fit.optimum.rule,
+            start,
+            ~held,
+            Effort(50),
+            runaway(problem),
+            points=points,
+            scouting=True,
         )
+        if peak.halted:
+            return None
         drop, point, points = fit.llf - peak.state.value, peak.state.point, peak.state.points
         if abs(drop - target) < 1e-4:
             break

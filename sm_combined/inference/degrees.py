@@ -74,7 +74,10 @@ class Degrees:
             raise ValueError(f"df must be a number or one of {', '.join(METHODS)}; not {method!r}.")
         if method in METHODS[2:] and not fit.problem.is_gaussian:
             raise ValueError(f"df={method!r} is for LinearMixed.")
-        default = "containment" if len(fit.design.terms) > 1 else "subjects"
+        default = (
+            "containment" if len(fit.design.terms) > 1 or fit.problem.is_linear else "subjects"
+        )
+        default = "jackknife" if fit.problem.criterion == "moments" else default
         self.method = method or ("satterthwaite" if fit.problem.is_gaussian else default)
         self._fit, width = fit, len(fit.design.exog_names)
         self.by_parameter = np.full(fit.params.size, float(max(fit.problem.n_rows - width, 1)))
@@ -82,6 +85,9 @@ class Degrees:
             self.by_parameter[span.at] = max(span.term.n_recorded - len(span.term.effects), 1)
         if self.method == "subjects":
             self.by_parameter[:] = fit.df
+        elif self.method == "jackknife":
+            units = min((term.n_recorded for term in fit.design.terms), default=fit.problem.n_rows)
+            self.by_parameter[:] = units - 1
         elif self.method == "containment" and fit.design.terms:
             self.by_parameter[:width] = containment(fit)
         elif self.method in METHODS[2:]:

@@ -17,7 +17,6 @@ from sm_combined.estimation.fit import Fit
 from sm_combined.inference.boundary import profile_end
 from sm_combined.inference.limits import critical_value
 
-DEFINITIONS = ("combined", "observed", "narrow", "latent")
 #: The additive variance over the variance between families of each kind.
 FAMILY_MULTIPLES = {None: 1, "half_sib": 4, "full_sib": 2}
 _STEP = 1e-5
@@ -51,6 +50,10 @@ def require_replication(fit: Fit, positions: tuple[int, ...]) -> None:
             )
 
 
+def _fisher(correlation: Floats, size: float) -> Floats:
+    return np.log1p((size - 1) * correlation) - np.log1p(-correlation)
+
+
 @dataclass(frozen=True)
 class RatioEstimate:
     """A ratio at each of some rows, or its mean over them. ``terms`` are in its numerator."""
@@ -61,10 +64,14 @@ class RatioEstimate:
     definition: str
     averaged: bool
     multiple: int = 1
+    in_base: bool = True
 
     def _by_row(self, point: Floats, shift: float = 0.0) -> Floats:
         fit = self.fit
-        eta, parts = fit.fixed_part(self.rows, point) + shift, fit.variances(self.rows, point)
+        eta, parts = (
+            fit.fixed_part(self.rows, point) + shift,
+            fit.variances(self.rows, point, self.in_base),
+        )
         total, genetic = parts.sum(axis=0), parts[list(self.terms)].sum(axis=0)
         return fit.family.share(
             self.definition, eta, total, genetic, fit.shapes_at(self.rows, point)
@@ -97,28 +104,40 @@ class RatioEstimate:
         variance = np.einsum("ri,ri->r", gradient @ fit.optimum.covariance, gradient)
         return np.where(variance > 0, self.multiple * np.sqrt(variance.clip(0)), np.nan)
 
+    def _jackknifed(self, size: float) -> tuple[Floats, Floats] | None:
+        """Fisher's z with its bias taken out, and its standard error, from a fit's replicates."""
+        replicates = self.fit.optimum.replicates
+        if replicates is None:
+            return None
+        with np.errstate(invalid="ignore"):
+            z = _fisher(np.array([self._reduce(self._by_row(point)) for point in replicates]), size)
+        whole, count = _fisher(self.estimate / self.multiple, size), len(replicates)
+        found = whole - (count - 1) * (z.mean(axis=0) - whole), z.std(axis=0) * np.sqrt(count - 1)
+        return found if np.isfinite(found).all() else None
+
     def limits(self, alpha: float, use_t: bool) -> tuple[Floats, Floats]:
         """Wald limits on Fisher's z for the mean group size; a profile limit at a boundary."""
         fit, share = self.fit, np.minimum(self.estimate / self.multiple, 1 - 1e-16)
-        spans = [fit.coordinates.spans[t] for t in self.terms]
-        term = max((span.term for span in spans), key=lambda term: term.n_recorded)
+        term = max((fit.design.terms[t] for t in self.terms), key=lambda term: term.n_recorded)
         size, df = fit.problem.n_rows / term.n_recorded, max(term.n_recorded - len(term.effects), 1)
-        odds = (1 + (size - 1) * share) / (1 - share)
-        reach = critical_value(alpha, df if use_t else np.inf) * self.se / self.multiple
-        ends = odds * np.exp(
-            np.outer([-1, 1], np.minimum(reach * size / (odds * (1 - share) ** 2), 500))
-        )
-        lower, upper = np.clip((ends - 1) / (ends + size - 1), 0, 1)
+        if share.min() < 0:  # z needs a correlation above -1 / (size - 1)
+            size = min(size, 1 - 0.9 / share.min())
+        critical, se = critical_value(alpha, df if use_t else np.inf), self.se / self.multiple
+        by_delta = _fisher(share, size), se * size / ((1 + (size - 1) * share) * (1 - share))
+        z, spread = self._jackknifed(size) or by_delta
+        odds = np.exp(np.minimum(z + np.outer([-1, 1], critical * spread), 500))
+        ends = (odds - 1) / (odds + size - 1)
         if term.relationship:  # relatives inform the ratio, not groups, so z is not the scale
-            lower, upper = np.clip([share - reach, share + reach], 0, 1)
+            ends = share + np.outer([-1, 1], critical * se)
+        lower, upper = np.clip(ends, 0 if term.covariance.is_bounded else -1, 1)
         if (stuck := np.isnan(self.se)).any():
-            zeros = np.flatnonzero(fit.coordinates.is_root & (fit.params == 0))
+            zeros = np.flatnonzero(fit.coordinates.is_bounded & (fit.params == 0))
             at_ends = [share, *(self._at_profile_end(int(i), alpha) for i in zeros)]
             lower[stuck], upper[stuck] = np.min(at_ends, 0)[stuck], np.max(at_ends, 0)[stuck]
             lower[share == 0] = 0
-        return np.minimum(self.multiple * lower, 1), np.maximum(
-            np.minimum(self.multiple * upper, 1), self.estimate
-        )
+        ceiling = np.where(self.estimate > 1, np.inf, 1)  # a scaled family variance can pass 1
+        lower, upper = np.minimum(self.multiple * np.array([lower, upper]), ceiling)
+        return np.minimum(lower, self.estimate), np.maximum(upper, self.estimate)
 
     def _at_profile_end(self, position: int, alpha: float) -> Floats:
         point = profile_end(self.fit, position, alpha)

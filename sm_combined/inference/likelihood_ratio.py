@@ -109,7 +109,12 @@ def restriction(small: Fit, large: Fit, order: Ints) -> Restriction | None:
     ``order`` puts the rows of ``small`` in the order of those of ``large``.
     """
     df = large.params.size - small.params.size
-    if df <= 0 or small.family not in large.family.simpler():
+    rules = small.optimum.rule, large.optimum.rule
+    if df <= 0 or not all(rule.has_likelihood for rule in rules):
+        return None
+    if small.family not in large.family.simpler() or (
+        small.negative_terms and not rules[1].nobound
+    ):
         return None
     bounded = int(large.family.overdispersion and not small.family.overdispersion)
     unmatched = list(small.design.terms)
@@ -124,4 +129,4 @@ def restriction(small: Fit, large: Fit, order: Ints) -> Restriction | None:
         return None
     if unmatched or not _fixed_nested(small.design, large.design, order):
         return None
-    return Restriction(df, min(bounded, df))
+    return Restriction(df, 0 if rules[1].nobound else min(bounded, df))

@@ -45,7 +45,7 @@ def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
     shape = coordinates.mask("r")
     with np.errstate(over="ignore"):
         limits[shape] = params[shape, None] * np.exp(reach[shape] / params[shape, None])
-    for i in np.flatnonzero(coordinates.is_root):
+    for i in np.flatnonzero(coordinates.is_bounded):
         if params[i] > 0:
             limits[i] = _variance_limits(params[i], errors[i], units[i], critical[i])
         elif fit.optimum.failure is None:
@@ -53,6 +53,8 @@ def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
             limits[i] = 0, np.inf if end is None else coordinates.reported(end)[i]
     for span in coordinates.spans:  # no covariance can exceed what its variances allow
         covariance, block = span.term.covariance, limits[span.at]
+        if not covariance.is_bounded:
+            continue
         largest = np.sqrt(block[covariance.is_variance, 1])
         bound = largest[covariance.rows] * largest[covariance.columns]
         between = ~covariance.is_variance

@@ -63,9 +63,13 @@ def _predict(
 ) -> Predicted:
     system, count = equations.system, len(fixed)
     estimate, variance = fixed @ fit.params[fit.coordinates.fixed], np.empty(count)
+    modes = (
+        np.zeros(system.size)
+        if random is None
+        else system.join([part.modes for part in fit.posterior.terms], ())
+    )
     random = sparse.csr_array((count, system.size)) if random is None else random
     whitens = [term.covariance.whiten for term in system.terms]
-    modes = system.join([part.modes for part in fit.posterior.terms], ())
     gradient = np.empty((count, len(spread)))
     size = max(_MOST_CELLS // max(fit.problem.n_rows, system.size), 1)
     for start in range(0, count, size):

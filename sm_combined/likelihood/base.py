@@ -82,6 +82,7 @@ class Setting:
     whiten: Floats
     centre: Floats
     unit: float  # a typical size of the predictor's parts
+    lowest_gamma: float = 0.0  # the bound on the gamma variance
 
     @cached_property
     def shape_slice(self) -> slice:
@@ -128,7 +129,7 @@ class Likelihood(ABC):
         ``near``, an earlier evaluation, says where to look for the modes.
         """
         found = None
-        if self.setting.shapes(params).are_valid:
+        if self.setting.shapes(params).are_valid(self.setting.lowest_gamma):
             near = near if near is not None and near.value > -np.inf else None
             with np.errstate(all="ignore"):
                 found = self._evaluate(params, points, detail, near)

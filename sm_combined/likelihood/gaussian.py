@@ -11,6 +11,7 @@ the average information is ``f_r' P f_s / 2`` with ``f_r = V_r V^-1 e``.
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from functools import cached_property
 
 import numpy as np
@@ -23,42 +24,45 @@ from sm_combined.likelihood.system import MixedSystem
 
 
 class GaussianLikelihood(SparseLikelihood):
-    """Its shapes are the residual variances."""
+    """Subclasses say how the shapes give the residual variances."""
 
-    def __init__(self, setting: Setting, system: MixedSystem, restricted: bool) -> None:
+    #: The least value of each shape at which the equations can be solved. Below it the likelihood
+    #: continues along its tangent, so that a residual variance can reach zero.
+    _floors: Floats | float = -np.inf
+
+    def __init__(
+        self, setting: Setting, system: MixedSystem, response: Floats, restricted: bool
+    ) -> None:
         super().__init__(setting, system)
-        design, self._restricted = setting.design, restricted
-        self._response = design.response.recorded + setting.centre - design.offset
-        self._strata = design.strata.codes if design.strata else np.zeros(self.rows, np.intp)
-        # With as many effects as rows a residual variance can be zero, which the equations cannot
-        # take. Below the floor the likelihood continues along its tangent.
-        can_vanish = system.size >= np.bincount(self._strata).min() - len(setting.whiten)
-        self._floor = (1e-6 if can_vanish else 1e-16) * setting.unit**2
+        self._response, self._restricted = response - setting.design.offset, restricted
         # REML is reported for the user's own columns, as other programs have it.
         self._constant = restricted * np.linalg.slogdet(setting.whiten)[1]
 
-    @cached_property
-    def _unweighted(self) -> list[Floats]:
-        return self.system.cross_products(np.ones(self.rows))
+    @abstractmethod
+    def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
+        """Each row's residual variance, and its derivatives as (shapes, rows)."""
+
+    def _cross_products(self, weights: Floats) -> list[Floats]:
+        return self.system.cross_products(weights)
 
     def equations(self, params: Floats) -> Equations | None:
-        """None if they cannot be factored."""
-        variances = np.maximum(params[self.setting.shape_slice], self._floor)
-        factors, moves = [], []
-        for term, at in zip(self.system.terms, self.setting.term_slices, strict=True):
+        """None if the marginal covariance is not positive definite."""
+        setting = self.setting
+        variances, slopes = self._residuals(np.maximum(params[setting.shape_slice], self._floors))
+        factors, signs, moves = [], [], []
+        for term, at in zip(setting.design.terms, setting.term_slices, strict=True):
             # An invertible L, however small, lets the slopes in D be read off at a boundary too.
             values, vectors = np.linalg.eigh(term.covariance.whitened(params[at]))
-            factors.append(vectors * np.sqrt(values.clip(1e-15 * (values[-1] + variances.min()))))
+            least = 1e-15 * (abs(values).max() + variances.min())
+            signs.append(np.where(values < -least, -1.0, 1.0))
+            factors.append(vectors * np.sqrt(abs(values).clip(least)))
             moves.append(term.covariance.derivatives(params[at]))
-        if variances.size == 1:
-            products = [blocks / variances for blocks in self._unweighted]
-        else:
-            products = self.system.cross_products((1 / variances)[self._strata])
-        curvature = self.system.factorise(products, factors)
-        errors = self._response - params[: len(self.x)] @ self.x
+        weights = 1 / variances
+        curvature = self.system.factorise(self._cross_products(weights), factors, signs)
         if curvature is None:
             return None
-        return Equations(curvature, self.x, errors, variances, self._strata, moves)
+        errors = self._response - params[: len(self.x)] @ self.x
+        return Equations(curvature, self.x, errors, weights, slopes, moves)
 
     def _gradient(self, equations: Equations, slopes: Slopes) -> Floats:
         return np.concatenate([self.x @ equations.of_errors.scaled, equations.chain(slopes)])
@@ -70,22 +74,23 @@ class GaussianLikelihood(SparseLikelihood):
         if equations is None:
             return None
         values = np.array([equations.log_likelihood(self._restricted) + self._constant])
-        below = params[setting.shape_slice] - equations.variances
+        below = (params[setting.shape_slice] - self._floors).clip(None, 0)
+        modes = equations.effects(equations.of_errors.u)
         if not derivatives and not below.any():
-            return Evaluation(params, values)
+            return Evaluation(params, values, modes=modes)
         slopes = equations.slopes(self._restricted)
-        values += below @ slopes.in_strata
+        values += below @ slopes.in_residuals
         average, mixed = equations.average_information()
         absorbed = equations.covariance_root @ mixed
         # Such that the average information is what remains once the fixed effects are absorbed.
         joint = average + absorbed.T @ absorbed
         hessian = -np.block([[equations.information, mixed], [mixed.T, (joint + joint.T) / 2]])
         for t, at in enumerate(setting.term_slices):
-            hessian[at, at] += self.system.terms[t].covariance.bend(
+            hessian[at, at] += setting.design.terms[t].covariance.bend(
                 params[at], slopes.in_covariances[t]
             )
         scores = self._gradient(equations, slopes)[:, None]
-        return Evaluation(params, values, Detail.GUIDE, scores, hessian)
+        return Evaluation(params, values, Detail.GUIDE, scores, hessian, modes)
 
     def _gradient_beside(self, base: Evaluation, params: Floats, points: int) -> Floats | None:
         equations = self.equations(params)
@@ -105,3 +110,67 @@ class GaussianLikelihood(SparseLikelihood):
         )
         terms = map(TermPosterior, modes, equations.curvature.level_covariances(), d_modes)
         return Posterior(list(terms), equations.curvature.row_variances(self.rows))
+
+
+class StratifiedResiduals(GaussianLikelihood):
+    """The linear mixed model. Its shapes are the residual variances of the strata."""
+
+    def __init__(self, setting: Setting, system: MixedSystem, restricted: bool) -> None:
+        design = setting.design
+        super().__init__(setting, system, design.response.recorded + setting.centre, restricted)
+        strata = design.strata.codes if design.strata else np.zeros(self.rows, np.intp)
+        self._indicators = (strata == np.arange(strata.max() + 1)[:, None]).astype(float)
+        # A residual variance can be zero only with about as many effects as rows.
+        can_vanish = system.size >= np.bincount(strata).min() - len(setting.whiten)
+        self._floors = (1e-6 if can_vanish else 1e-16) * setting.unit**2
+
+    def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
+        return np.dot(shapes, self._indicators), self._indicators
+
+    @cached_property
+    def _unweighted(self) -> list[Floats]:
+        return self.system.cross_products(np.ones(self.rows))
+
+    def _cross_products(self, weights: Floats) -> list[Floats]:
+        if len(self._indicators) > 1:
+            return super()._cross_products(weights)
+        return [weights[0] * blocks for blocks in self._unweighted]
+
+
+class PseudoResiduals(GaussianLikelihood):
+    """A working response with the variance ``residual_scale * (known + gamma_variance)``."""
+
+    def __init__(
+        self,
+        setting: Setting,
+        system: MixedSystem,
+        working: Floats,
+        known: Floats,
+        restricted: bool,
+    ) -> None:
+        super().__init__(setting, system, working, restricted)
+        self._known, symbols = known, setting.family.symbols
+        self._floors = np.array(
+            [setting.lowest_gamma * (1 - 1e-6) if s == "k" else 1e-9 for s in symbols]
+        )
+
+    def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
+        family = self.setting.family
+        named = family.shapes(shapes)
+        slopes = {"k": np.full(self.rows, named.p), "p": self._known + named.k}
+        return named.p * slopes["p"], np.array([slopes[s] for s in family.symbols]).reshape(
+            -1, self.rows
+        )
+
+
+class KnownResiduals(GaussianLikelihood):
+    """A working response with given residual variances."""
+
+    def __init__(
+        self, setting: Setting, system: MixedSystem, working: Floats, variances: Floats
+    ) -> None:
+        super().__init__(setting, system, working, restricted=False)
+        self._variances = variances
+
+    def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
+        return self._variances, np.zeros((shapes.size, self.rows))

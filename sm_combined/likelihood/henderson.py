@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import lapack
 
-from sm_combined.arrays import Floats, Ints
+from sm_combined.arrays import Floats
 from sm_combined.likelihood.system import Curvature, MixedSystem
 
 
@@ -28,9 +28,9 @@ class Solved(NamedTuple):
 
 
 class Slopes(NamedTuple):
-    """Derivatives in the residual variances, and in each term's covariance matrix."""
+    """Derivatives in the residual variances' parameters, and in each term's covariance."""
 
-    in_strata: Floats
+    in_residuals: Floats
     in_covariances: list[Floats]
 
 
@@ -41,8 +41,8 @@ class Equations:
     curvature: Curvature
     x: Floats
     errors: Floats  # the response less its fixed part
-    variances: Floats
-    strata: Ints
+    weights: Floats  # the inverse residual variances
+    residual_moves: Floats  # the variances' derivatives, as (parameters, rows)
     moves: list[Floats]
 
     @property
@@ -50,12 +50,9 @@ class Equations:
         return self.curvature.system
 
     @cached_property
-    def weights(self) -> Floats:
-        return (1 / self.variances)[self.strata]
-
-    @cached_property
     def _inverses(self) -> list[Floats]:
-        return [np.linalg.inv(factor).astype(float) for factor in self.curvature.factors]
+        pairs = zip(self.curvature.factors, self.curvature.signs, strict=True)
+        return [np.linalg.inv(factor * sign).astype(float) for factor, sign in pairs]
 
     def effects(self, u: Floats) -> Floats:
         """``L u``."""
@@ -93,31 +90,26 @@ class Equations:
         root, failed = lapack.dpotrf(self.information, lower=1)
         return np.full(root.shape, np.nan) if failed else lapack.dtrtri(root, lower=1)[0]
 
-    def _by_stratum(self, left: Floats, right: Floats) -> Floats:
-        if self.variances.size == 1:
-            return np.einsum("...n,...n->...", left, right)[..., None]
-        return np.apply_along_axis(lambda row: np.bincount(self.strata, row), -1, left * right)
-
     def form_slopes(self, solved: Solved) -> Slopes:
         """For each ``a = V^-1 y`` of a stack, the derivatives of ``a' V a`` with a held still."""
         system = self.system
         related = system.transform(solved.u, self._inverses)
         pairs = zip(system.split(related), system.split(system.prior_times(related)), strict=True)
         forms = [left.swapaxes(-1, -2) @ right for left, right in pairs]
-        return Slopes(self._by_stratum(solved.scaled, solved.scaled), forms)
+        return Slopes(solved.scaled**2 @ self.residual_moves.T, forms)
 
     def chain(self, slopes: Slopes) -> Floats:
         """The same derivatives, in the variance parameters."""
         pairs = zip(slopes.in_covariances, self.moves, strict=True)
         parts = (np.einsum("...ij,rij->...r", slope, moves) for slope, moves in pairs)
-        return np.concatenate([slopes.in_strata, *parts], axis=-1)
+        return np.concatenate([slopes.in_residuals, *parts], axis=-1)
 
     def working_vectors(self, solved: Solved) -> Floats:
         """``V_r V^-1 y`` for each variance parameter r."""
-        system, count = self.system, self.variances.size
+        system, count = self.system, len(self.residual_moves)
         related = system.split(system.transform(solved.u, self._inverses))
-        working = np.zeros((count + sum(map(len, self.moves)), self.strata.size))
-        working[self.strata, np.arange(self.strata.size)] = solved.scaled
+        working = np.zeros((count + sum(map(len, self.moves)), self.weights.size))
+        working[:count] = self.residual_moves * solved.scaled
         for t, moves in enumerate(self.moves):
             system.add_term_to_rows(t, related[t] @ moves, working[count : count + len(moves)])
             count += len(moves)
@@ -134,24 +126,30 @@ class Equations:
         """`projected_products` of the errors' working vectors."""
         return self.projected_products(self.working_vectors(self.of_errors))
 
+    def chi_square(self) -> float:
+        """``e' V^-1 e``."""
+        (u, scaled), system = self.of_errors, self.system
+        signed = system.transform(u, [np.diag(sign) for sign in self.curvature.signs])
+        return float(scaled @ (scaled / self.weights) + signed @ system.prior_times(u))
+
     def log_likelihood(self, restricted: bool) -> float:
-        (u, scaled), weights = self.of_errors, self.weights
-        deviance = float(np.bincount(self.strata) @ np.log(2 * np.pi * self.variances))
-        deviance += self.curvature.log_determinant + float(scaled @ (scaled / weights))
-        deviance += float(u @ self.system.prior_times(u))
+        deviance = float(np.log(2 * np.pi / self.weights).sum())
+        deviance += self.curvature.log_determinant + self.chi_square()
         if restricted:
             deviance -= 2 * np.log(np.sqrt(2 * np.pi) * self.covariance_root.diagonal()).sum()
         return float(-deviance / 2)
 
     def slopes(self, restricted: bool) -> Slopes:
         """The derivatives of `log_likelihood`."""
-        in_strata, forms = self.form_slopes(self.of_errors)
+        in_residuals, forms = self.form_slopes(self.of_errors)
         if restricted:
             fixed = self.form_slopes(Solved(*(self.covariance_root @ x for x in self.of_design)))
-            in_strata += fixed.in_strata.sum(axis=0)
+            in_residuals += fixed.in_residuals.sum(axis=0)
             forms = [a + b.sum(axis=0) for a, b in zip(forms, fixed.in_covariances, strict=True)]
         weights, curvature = self.weights, self.curvature
-        in_strata -= self._by_stratum(weights, 1 - weights * curvature.row_variances(weights.size))
+        in_residuals -= self.residual_moves @ (
+            weights - weights**2 * curvature.row_variances(weights.size)
+        )
         parts = zip(forms, curvature.half_log_slopes(), self._inverses, strict=True)
         halves = [(form - slope @ inverse) / 4 for form, slope, inverse in parts]
-        return Slopes(in_strata / 2, [half + half.T for half in halves])
+        return Slopes(in_residuals / 2, [half + half.T for half in halves])

@@ -31,7 +31,7 @@ from sm_combined.likelihood.rules import gauss_hermite
 from sm_combined.likelihood.system import MixedSystem
 
 _CHUNK_ROWS = 2048
-_MOST_SWEEPS = 150
+_MOST_SWEEPS = 80
 # The largest variance of a predictor for which so many points give its moments to about 1e-7.
 _POINTS = ((0.02, 6), (0.1, 10), (0.4, 16), (1.2, 30), (4.0, 70), (np.inf, 160))
 _MOST_DIFFERENCED = 20_000  # rows times coefficients
@@ -41,6 +41,7 @@ class _Agreement(NamedTuple):
     """Sites that agree with their densities, and what follows from them."""
 
     sites: Floats
+    variances: Floats
     value: float
     summit: Summit
 
@@ -116,7 +117,7 @@ class Propagation(SparseLaplace):
                     table[""].sum()
                     - (u @ self.system.prior_times(u) + curvature.log_determinant) / 2
                 )
-                return _Agreement(sites, value, Summit(u, table, curvature))
+                return _Agreement(sites, variances, value, Summit(u, table, curvature))
             damping = (
                 max(damping / 2, 0.2)
                 if (miss > 0.7 * last and damping > 0.5) or miss > last
@@ -182,7 +183,7 @@ class Propagation(SparseLaplace):
             modes, d_modes = summit.modes, self._tangent(at, summit, params.size)[0]
         scores = (scores + self._constant_gradient(at, params.size))[:, None]
         parts = (np.array([value]), Detail.GUIDE, scores, hessian, modes, d_modes)
-        return Evaluation(params, *parts, sites=found.sites)
+        return Evaluation(params, *parts, roots=np.sqrt(found.variances), sites=found.sites)
 
     def _gradient_beside(self, base: Evaluation, params: Floats, points: int) -> Floats | None:
         at = self._freeze(params)

@@ -185,16 +185,26 @@ class MixedSystem:
             for pair in self._pairs
         ]
 
-    def factorise(self, products: list[Floats], factors: Sequence[Floats]) -> Curvature | None:
-        """H from the blocks of ``Z' W Z`` and each term's L; None if not positive definite."""
+    def factorise(
+        self, products: list[Floats], factors: Sequence[Floats], signs: Sequence[Floats] = ()
+    ) -> Curvature | None:
+        """H from the blocks of ``Z' W Z`` and each term's L; None if V is not positive definite.
+
+        A term's covariance is ``L diag(signs) L'``. With negative signs, Q takes them too, and V is
+        positive definite just when H has as many negative eigenvalues as Q.
+        """
+        signs = signs or [np.ones(len(factor)) for factor in factors]
         values = np.zeros(self._pattern.entries)
         for pair, positions, blocks in zip(self._pairs, self._positions, products, strict=True):
             values[positions] = _between(factors[pair.first], blocks, factors[pair.second])
-        for positions, prior in self._priors:
-            values[positions] += prior
-        factor = Factor(self._pattern, values)
+        for (positions, prior), sign in zip(self._priors, signs, strict=True):
+            values[positions] += prior * sign
+        negatives = sum(
+            len(t.levels) * (s < 0).sum() for t, s in zip(self.terms, signs, strict=True)
+        )
+        factor = Factor(self._pattern, values, int(negatives))
         return (
-            Curvature(self, factor, products, factors)
+            Curvature(self, factor, products, factors, signs)
             if np.isfinite(factor.log_determinant)
             else None
         )
@@ -208,6 +218,7 @@ class Curvature:
     factor: Factor
     products: list[Floats]
     factors: Sequence[Floats]
+    signs: Sequence[Floats]
 
     @property
     def log_determinant(self) -> float:

@@ -156,34 +156,51 @@ class Pattern:
 
 
 class Factor:
-    """The factor of a matrix given in the pattern's layout, whose array it takes over."""
+    """The factor of a matrix given in the pattern's layout, whose array it takes over.
 
-    def __init__(self, pattern: Pattern, values: Floats) -> None:
-        self._pattern, self._values = pattern, values
+    The matrix should have ``negatives`` negative eigenvalues, and the others positive.
+    """
+
+    def __init__(self, pattern: Pattern, values: Floats, negatives: int = 0) -> None:
+        self._pattern, self._values, self._tail_is_inverse = pattern, values, negatives > 0
         _factor_head(pattern.starts, pattern.rows, *pattern.updates, pattern.size, values)
         width = pattern.size - pattern.head
         self._tail = values[pattern.starts[-1] :].reshape(width, width).T
-        failed = width and lapack.dpotrf(self._tail, lower=1, clean=0, overwrite_a=1)[1]
-        pivots = np.concatenate([values[pattern.starts[:-1]], self._tail.diagonal() ** 2])
-        #: NaN if the matrix is not positive definite.
+        pivots = np.concatenate([values[pattern.starts[:-1]], self._factor_tail()])
+        #: Of the absolute determinant; NaN if the signs are not as they should be.
         self.log_determinant = np.nan
-        if not failed and (pivots > 0).all():
-            self.log_determinant = float(np.log(pivots).sum())
+        if (pivots < 0).sum() == negatives and (abs(pivots) > 0).all():
+            self.log_determinant = float(np.log(abs(pivots)).sum())
+
+    def _factor_tail(self) -> Floats:
+        """Factor or invert the tail in place, and give its pivots."""
+        tail = self._tail
+        if not tail.size:
+            return np.empty(0)
+        if not self._tail_is_inverse:
+            failed = lapack.dpotrf(tail, lower=1, clean=0, overwrite_a=1)[1]
+            return np.zeros(1) if failed else tail.diagonal() ** 2
+        values, vectors, failed = lapack.dsyevd(tail, lower=1)
+        tail[...] = vectors / values @ vectors.T
+        return np.zeros(1) if failed else values
 
     def solve(self, sides: Floats) -> Floats:
         """The solution for each right side, which runs along the last axis."""
         pattern = self._pattern
         x = np.atleast_2d(sides).take(pattern.order, axis=1)
         _forward(pattern.starts, pattern.rows, self._values, x)
-        if self._tail.size and x.size:
-            x[:, pattern.head :] = lapack.dpotrs(self._tail, x[:, pattern.head :].T, lower=1)[0].T
+        end = x[:, pattern.head :]
+        if self._tail_is_inverse:
+            end[...] = end @ self._tail
+        elif end.size:
+            end[...] = lapack.dpotrs(self._tail, end.T, lower=1)[0].T
         _backward(pattern.starts, pattern.rows, self._values, x)
         return x.take(pattern.place, axis=1).reshape(sides.shape)
 
     def selected_inverse(self) -> Floats:
         """The inverse wherever the factor has an entry, in the pattern's layout."""
         pattern, values = self._pattern, self._values.copy()
-        if self._tail.size:
+        if self._tail.size and not self._tail_is_inverse:
             tail = values[pattern.starts[-1] :].reshape(self._tail.shape).T
             lapack.dpotri(tail, lower=1, overwrite_c=1)
         _invert_head(pattern.starts, pattern.rows, pattern.size, values)

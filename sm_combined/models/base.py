@@ -21,10 +21,10 @@ from sm_combined.design.from_arrays import array_design
 from sm_combined.design.from_formula import formula_design
 from sm_combined.design.identifiability import require_identified
 from sm_combined.errors import IntegrationWarning
-from sm_combined.estimation.correction import estimate
 from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.methods import METHODS, estimate, rule_for
 from sm_combined.estimation.optimisers import OPTIMISERS, run_optimiser
-from sm_combined.estimation.points import Rule, choose_points, rule_for
+from sm_combined.estimation.points import Rule, choose_points
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.start import starting_point
 from sm_combined.families.base import Family
@@ -51,6 +51,15 @@ def _callers_names(eval_env: Any) -> Mapping[str, Any]:
     for _ in range(eval_env):
         frame = frame.f_back or frame
     return ChainMap(dict(frame.f_locals), frame.f_globals)
+
+
+def _as_vector(problem: Problem, params: Any, what: str) -> Floats:
+    names = problem.coordinates.names
+    if isinstance(params, Mapping | pd.Series) and set(params.keys()) >= set(names):
+        params = [params[name] for name in names]
+    if isinstance(params, Mapping) or np.shape(params) != (len(names),):
+        raise ValueError(f"{what} needs a value for each of {', '.join(names)}.")
+    return np.array(params, dtype=float)
 
 
 class CombinedModel(GenericLikelihoodModel):
@@ -116,7 +125,7 @@ class CombinedModel(GenericLikelihoodModel):
     def _set_up(self, problem: Problem, inputs: dict[str, Any]) -> None:
         family, design = problem.family, problem.design
         self._inputs, self._problem = inputs, problem
-        self._by_unit = problem.likelihood.by_unit  # this also refuses a model that is too large
+        _ = problem.likelihood  # built now, so that a model that is too large is refused now
         self._bound_fit: Fit | None = None
         self._labelled = any(isinstance(x, pd.Series | pd.DataFrame) for x in inputs.values())
         self.overdispersion = family.overdispersion
@@ -183,17 +192,18 @@ class CombinedModel(GenericLikelihoodModel):
         cases.sort(key=lambda case: "r" in case[0].symbols)
         return [self._variant(*case) for case in cases]
 
-    def _as_vector(self, params: Any, what: str = "params") -> Floats:
-        names = self._problem.coordinates.names
-        if isinstance(params, Mapping | pd.Series) and set(params.keys()) == set(names):
-            params = [params[name] for name in names]
-        if isinstance(params, Mapping) or np.shape(params) != (len(names),):
-            raise ValueError(f"{what} needs a value for each of {', '.join(names)}.")
-        return np.array(params, dtype=float)
+    @property
+    def _current(self) -> Problem:
+        """The problem of the fit that this model is bound to, or else its own."""
+        return self._problem if self._bound_fit is None else self._bound_fit.problem
+
+    def _as_vector(self, params: Any) -> Floats:
+        return _as_vector(self._current, params, "params")
 
     def _evaluate(self, params: Floats, derivatives: bool) -> tuple[Floats, Evaluation] | None:
-        fit = self._bound_fit
-        problem = self._problem if fit is None else fit.problem
+        fit, problem = self._bound_fit, self._current
+        if problem.criterion == "moments":
+            raise NotImplementedError("A fit by moments has no likelihood. Build the model afresh.")
         point = problem.coordinates.locate(params, _NEARLY_ZERO * derivatives)
         at_estimate = fit is not None and np.array_equal(params, fit.params)
         if fit is not None and at_estimate and not (derivatives and fit.on_boundary.any()):
@@ -224,8 +234,7 @@ class CombinedModel(GenericLikelihoodModel):
         return self._values(params)
 
     def _require_units(self) -> None:
-        fit = self._bound_fit
-        if not (self._by_unit if fit is None else fit.problem.likelihood.by_unit):
+        if not self._current.likelihood.by_unit:
             raise NotImplementedError(
                 "This likelihood is computed as a whole, not as a sum over groups or rows. Use "
                 "loglike and score."
@@ -259,7 +268,7 @@ class CombinedModel(GenericLikelihoodModel):
         if found is None or found[1].value == -np.inf:
             return np.full((self.nparams, 1), np.nan), np.full((self.nparams,) * 2, np.nan)
         point, evaluation = found
-        return self._problem.coordinates.report_derivatives(
+        return self._current.coordinates.report_derivatives(
             point, evaluation.scores, evaluation.hessian
         )
 
@@ -294,14 +303,11 @@ class CombinedModel(GenericLikelihoodModel):
         -------
         ndarray
         """
-        params, problem = self._as_vector(params), self._problem
+        params, problem = self._as_vector(params), self._current
         beta = params[problem.coordinates.fixed]
         eta = self.exog @ beta + self.offset if exog is None else np.atleast_2d(exog) @ beta
-        shapes = problem.coordinates.shapes(self._located(params, "params"))
+        shapes = problem.setting.shapes(params)
         return problem.family.mean(eta, np.zeros(eta.shape), shapes)
-
-    def _located(self, params: Any, what: str) -> Floats:
-        return self._problem.coordinates.point_of(self._as_vector(params, what), what)
 
     def fit(
         self,
@@ -313,8 +319,9 @@ class CombinedModel(GenericLikelihoodModel):
         cov_type: str = "nonrobust",
         use_t: bool = True,
         disp: bool = False,
+        residual_scale: bool = False,
     ) -> CombinedResultsWrapper:
-        """Maximise the likelihood.
+        """Estimate the parameters, by default by maximum likelihood.
 
         Parameters
         ----------
@@ -324,11 +331,15 @@ class CombinedModel(GenericLikelihoodModel):
             Elsewhere it is "laplace", unless "ep" would move a variance by more than 2%.
             "newton", "bfgs", "lbfgs", "nm" and "powell" run that statsmodels optimiser on the
             "auto" likelihood before the usual Newton steps.
+
+            "pql" is GLIMMIX's pseudo-likelihood RSPL, for counts; "rspl", "mspl", "rmpl" and "mmpl"
+            name its variants. "moments" solves equations in the marginal mean and covariance.
         n_points : int, optional
             Points for each normal effect. By default they are added until the log-likelihood is
             within 1e-4 of the integral, or 1e-8 of its size if that is more.
         nobound : bool
-            Must be False: a likelihood needs variances that are not negative.
+            Let pseudo-likelihood's variance components be negative. Those of "moments" always may
+            be, and those of a likelihood never.
         start_params : array_like, optional
             Where to start, on the scale of ``params``. None are needed.
         maxiter : int
@@ -339,6 +350,8 @@ class CombinedModel(GenericLikelihoodModel):
             Use t with SAS's degrees of freedom in tests and limits, or else z.
         disp : bool
             Print a line on how the fit ended.
+        residual_scale : bool
+            With pseudo-likelihood, estimate a multiplier of the conditional variance.
 
         Returns
         -------
@@ -353,17 +366,14 @@ class CombinedModel(GenericLikelihoodModel):
             raise TypeError(
                 "The first argument of fit() is the method. Pass start_params= by name."
             )
-        choose("method", method, ("auto", "quad", "laplace", "ep", *OPTIMISERS))
-        rule = rule_for(self._problem, method, n_points)
-        options = (nobound, start_params, maxiter, cov_type, use_t, disp)
-        return self._maximise(self._problem, rule, method, *options)
+        choose("method", method, (*METHODS, *OPTIMISERS))
+        rule = rule_for(self._problem, method, n_points, nobound, residual_scale)
+        return self._estimate(rule, method, start_params, maxiter, cov_type, use_t, disp)
 
-    def _maximise(
+    def _estimate(
         self,
-        problem: Problem,
         rule: Rule,
         method: str,
-        nobound: bool,
         start_params: Any,
         maxiter: int,
         cov_type: str,
@@ -371,15 +381,19 @@ class CombinedModel(GenericLikelihoodModel):
         disp: bool,
     ) -> CombinedResultsWrapper:
         choose("cov_type", cov_type, ("nonrobust",))
-        if nobound:
-            raise ValueError(
-                "nobound=True is not possible: a likelihood needs variances from 0 up."
-            )
-        start = None if start_params is None else self._located(start_params, "start_params")
+        problem, start = self._problem, start_params
+        if start is not None:
+            start = _as_vector(problem, start, "start_params")
         if method in OPTIMISERS and maxiter > 0:
-            origin = starting_point(problem) if start is None else start
-            start = run_optimiser(problem, rule, origin, method, maxiter)
-        fit = Fit.of(*estimate(problem, rule, start, maxiter))
+            coordinates = problem.coordinates
+            origin = (
+                starting_point(problem)
+                if start is None
+                else coordinates.point_of(start, "start_params")
+            )
+            chosen = problem.using(rule.method) if problem.is_gaussian else problem
+            start = coordinates.reported(run_optimiser(chosen, rule, origin, method, maxiter))
+        fit = estimate(problem, rule, start, maxiter)
         if fit.optimum.failure is not None:
             warnings.warn(fit.optimum.failure, ConvergenceWarning, stacklevel=3)
         if (shortfall := integration_shortfall(fit)) is not None:
@@ -389,14 +403,14 @@ class CombinedModel(GenericLikelihoodModel):
             print(f"{verdict} after {fit.optimum.iterations} steps, log-likelihood {fit.llf:.6f}")
         return self._results(fit, use_t)
 
-    def _fit_quietly(self, rule: Rule, criterion: str, use_t: bool) -> CombinedResultsWrapper:
+    def _fit_quietly(self, rule: Rule, use_t: bool) -> CombinedResultsWrapper:
         """A fit for a comparison, which reports failures itself."""
-        problem = self._problem.using(criterion if self._problem.is_gaussian else "ml")
-        return self._results(Fit.of(*estimate(problem, rule, None, MOST_STEPS)), use_t)
+        return self._results(estimate(self._problem, rule, None, MOST_STEPS), use_t)
 
     def _results(self, fit: Fit, use_t: bool) -> CombinedResultsWrapper:
         bound = self.__class__.__new__(self.__class__)
-        bound.__dict__.update(self.__dict__, _bound_fit=fit)
+        bound.__dict__.update(self.__dict__, _bound_fit=fit, data=copy.copy(self.data))
+        bound.data.param_names, bound.nparams = list(fit.coordinates.names), fit.params.size
         return CombinedResultsWrapper(self._results_type(bound, fit, use_t))
 
     def _reduce_fit(self, fit: Fit | None, use_t: bool, **extra: Any) -> tuple[Any, ...]:

@@ -76,12 +76,15 @@ class LinearMixed(CombinedModel):
         ----------
         reml : bool
             False gives maximum likelihood.
+        nobound : bool
+            Let variance components be negative, while the marginal covariance stays positive
+            definite.
         method : str
             "auto" takes average-information steps in a trust region. "newton", "bfgs", "lbfgs",
             "nm" and "powell" run that statsmodels optimiser first.
         use_t : bool
             Use t with Satterthwaite's degrees of freedom in tests and limits, or else z.
-        nobound, start_params, maxiter, cov_type, disp : optional
+        start_params, maxiter, cov_type, disp : optional
             As in `PoissonGammaNormal.fit`.
 
         Returns
@@ -90,6 +93,5 @@ class LinearMixed(CombinedModel):
         """
         choose("reml", reml, (True, False))
         choose("method", method, ("auto", *OPTIMISERS))
-        problem = self._problem.using("reml" if reml else "ml")
-        options = (nobound, start_params, maxiter, cov_type, use_t, disp)
-        return self._maximise(problem, Rule("quad", 1), method, *options)
+        rule = Rule("reml" if reml else "ml", nobound=bool(nobound))
+        return self._estimate(rule, method, start_params, maxiter, cov_type, use_t, disp)

@@ -18,8 +18,10 @@ import pandas as pd
 from sm_combined.covariance.pedigree import Pedigree
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.local import Peak
+from sm_combined.estimation.methods import estimate
 from sm_combined.estimation.points import Rule
 from sm_combined.estimation.problem import Problem
+from sm_combined.estimation.pseudo import freed
 from sm_combined.estimation.search import record
 
 FORMAT = 1
@@ -88,7 +90,10 @@ def describe_fit(fit: Fit, use_t: bool) -> dict[str, Any]:
         "points": optimum.state.points,
         "fixed_points": optimum.rule.points,
         "method": optimum.rule.method,
+        "nobound": optimum.rule.nobound,
+        "residual_scale": optimum.rule.residual_scale,
         "criterion": fit.problem.criterion,
+        "expansion": fit.problem.expansion,
         "integration_error": float(optimum.integration_error),
         "iterations": optimum.iterations,
         "failure": optimum.failure,
@@ -96,23 +101,30 @@ def describe_fit(fit: Fit, use_t: bool) -> dict[str, Any]:
     }
 
 
-def _rebuild_fit(problem: Problem, saved: dict[str, Any]) -> Fit:
-    problem = problem.using(saved["criterion"])
+def _resume(problem: Problem, rule: Rule, saved: dict[str, Any]) -> Fit:
+    """Evaluate the saved optimum afresh."""
+    problem = freed(problem, rule).using(saved["criterion"])
+    if saved["expansion"] is not None:
+        problem = problem.linearised(rule.method, saved["expansion"], rule.nobound)
     coordinates, params, point = problem.coordinates, saved["params"], saved["point"]
-    if coordinates.names != saved["names"]:
-        raise ValueError(f"The saved parameters {saved['names']} are not {coordinates.names}.")
     # The point keeps digits that the reported scale can lose, but only the latter is promised.
     if not np.allclose(coordinates.reported(point), params, rtol=1e-6, atol=1e-12):
-        point = problem.coordinates.point_of(params, "The saved params")
+        point = coordinates.point_of(params, "The saved params")
         point[saved["held"] & problem.finite] = 0
-    peak = Peak(
-        problem.state(point, saved["points"], exact=True),
-        ~saved["held"],
-        saved["integration_error"],
-    )
-    rule = Rule(saved["method"], saved["fixed_points"])
-    fit = Fit.of(problem, record(problem, rule, peak, saved["iterations"], saved["failure"]))
-    return replace(fit, params=params, cov_params=saved["cov_params"], llf=saved["llf"])
+    state = problem.state(point, saved["points"], exact=True)
+    peak = Peak(state, ~saved["held"], saved["integration_error"])
+    return Fit.of(problem, record(problem, rule, peak, saved["iterations"], saved["failure"]))
+
+
+def _rebuild_fit(problem: Problem, saved: dict[str, Any]) -> Fit:
+    rule = Rule(saved["method"], saved["fixed_points"], saved["nobound"], saved["residual_scale"])
+    if rule.method == "moments":  # its jackknife is cheaper to redo than to store
+        fit = estimate(problem, rule, None, saved["iterations"] + 200 * (saved["failure"] is None))
+    else:
+        fit = _resume(problem, rule, saved)
+    if fit.coordinates.names != saved["names"]:
+        raise ValueError(f"The saved parameters {saved['names']} are not {fit.coordinates.names}.")
+    return replace(fit, params=saved["params"], cov_params=saved["cov_params"], llf=saved["llf"])
 
 
 def restore(saved: dict[str, Any]) -> Any:

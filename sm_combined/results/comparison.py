@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from itertools import permutations
 from typing import Any
@@ -55,6 +56,12 @@ def _alignment(design: Design, other: Design, names: tuple[str, str]) -> Ints:
     return order
 
 
+def _is_integrated(fit: Fit) -> bool:
+    return (
+        bool(fit.design.terms) and fit.optimum.rule.has_likelihood and not fit.problem.is_gaussian
+    )
+
+
 def _integration(fit: Fit) -> Rule:
     """The rule that was used, or "auto" where that was the integral to full accuracy."""
     if fit.problem.criterion == "ep":
@@ -91,9 +98,7 @@ class Comparison:
         self.refitted: list[str] = []
         self._share_criterion()
         for _ in range(2):  # full accuracy can turn out to be beyond the budget
-            mixed = {
-                n: f for n, f in self._fits.items() if f.design.terms and not f.problem.is_gaussian
-            }
+            mixed = {name: fit for name, fit in self._fits.items() if _is_integrated(fit)}
             if len(set(map(_integration, mixed.values()))) > 1:
                 rule = _common_rule(list(mixed.values()))
                 for name in (name for name, fit in mixed.items() if _integration(fit) != rule):
@@ -113,19 +118,21 @@ class Comparison:
             for (a, b), order in self._orders.items()
         ):
             for name in restricted:
-                self._redo(name, fits[name].optimum.rule)
+                self._redo(name, replace(fits[name].optimum.rule, method="ml"))
 
     def _redo(self, name: str, rule: Rule) -> None:
         result = self.results[name]
-        self.results[name] = result.model._fit_quietly(rule, "ml", result.use_t)
+        self.results[name] = result.model._fit_quietly(rule, result.use_t)
         self.refitted = list(dict.fromkeys([*self.refitted, name]))
 
     @property
     def best(self) -> str:
         """The name of the converged fit with the lowest AIC."""
-        criteria = {name: res.aic for name, res in self.results.items() if res.converged}
+        criteria = {
+            n: res.aic for n, res in self.results.items() if res.converged and np.isfinite(res.aic)
+        }
         if not criteria:
-            raise ComparisonError("None of the fits converged, so none is best.")
+            raise ComparisonError("None of the fits converged and has an AIC, so none is best.")
         return min(criteria, key=criteria.__getitem__)
 
     @cached_property
@@ -199,8 +206,12 @@ class Comparison:
             for label, _, _, statistic, df, p, law in self.tests.itertuples()
         ]
         header = ["Likelihood ratio", "statistic", "df", "p", "distribution"]
-        notes = [f"Lowest AIC: {self.best}."] if frame.loc["converged"].any() else []
-        if not tests:
+        notes = [f"Lowest AIC: {self.best}."] if frame.loc["AIC"].notna().any() else []
+        if lacking := [n for n, fit in self._fits.items() if not fit.optimum.rule.has_likelihood]:
+            notes.append(
+                f"No likelihood, so no AIC and no likelihood-ratio test: {', '.join(lacking)}."
+            )
+        elif not tests:
             notes.append("No converged model is nested in another, so there is no test.")
         if self.refitted:
             is_linear = self._fits[self.refitted[0]].problem.is_gaussian

@@ -45,6 +45,7 @@ class LinearMixedResults(CombinedResults):
         self, fixed: Floats, random: Any, index: Any, alpha: float, extra: float = 0.0
     ) -> pd.DataFrame:
         self._fit.require_maximum("contrasts")
+        self._fit.require_normal_effects("predictions of effects")
         estimate, variance, df = satterthwaite(self._fit, fixed, random)
         df = np.where(self.use_t, df, np.inf)
         return wald_table(estimate, np.sqrt(variance.clip(0) + extra), df, alpha, index)
@@ -101,6 +102,8 @@ class LinearMixedResults(CombinedResults):
     def _space(self, space: str | Sequence[str]) -> tuple[int, ...]:
         if isinstance(space, str) and space in ("narrow", "broad"):
             return tuple(range(len(self._fit.design.terms))) if space == "narrow" else ()
+        if isinstance(space, str) and space == "intermediate":
+            raise ValueError("For the intermediate space, list the terms to be narrow in.")
         return self._terms(space, "BLUPs")
 
     def _complete_rows(self, data: Any, terms: tuple[int, ...]) -> Rows:

@@ -63,6 +63,7 @@ def predict(
     if which in ("survival", "quantile"):
         if not isinstance(family, Exponential):
             raise ValueError(f"which={which!r} is for models of times.")
+        fit.require_distribution("survival curves or quantiles")
         given, grid = _grid(which, times, q)
         values = getattr(family, which)(grid, eta, s, shapes)
         if np.ndim(given):
@@ -82,6 +83,7 @@ def simulate(
     """New outcomes, as (rows, count). Under "population" every group gets new effects."""
     if fit.optimum.failure is not None and fit.problem.separation is None:
         raise NotEstimableError(f"There is no fitted model to simulate from. {fit.optimum.failure}")
+    fit.require_distribution("simulations")
     rng = np.random.default_rng(seed)
     eta = np.tile(_predictor(fit, rows, effects)[0], (count, 1))
     if effects == "population":

@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats
-from sm_combined.inference.heritability import DEFINITIONS, RatioEstimate
+from sm_combined.errors import NotEstimableError
+from sm_combined.families.base import DEFINITIONS
+from sm_combined.inference.heritability import RatioEstimate
 from sm_combined.results.text import Panel, Report, number
 
 _MEANINGS = {
@@ -40,6 +42,11 @@ class Ratio:
         self.term = " + ".join(source.fit.design.terms[t].name for t in source.terms)
         self._source, self._use_t, self._recipe = source, use_t, recipe
         self._estimate = source.estimate  # now, so that a ratio that does not exist raises
+        if np.isnan(self._estimate).any():
+            raise NotEstimableError(
+                f"There is no {source.definition} {name} here: the negative components leave some "
+                "rows no positive variance, as the Poisson variance falls with the mean."
+            )
 
     def _labelled(self, values: Floats) -> Any:
         if values.size == 1:
@@ -62,7 +69,7 @@ class Ratio:
         return float(self._source.by_row.min()), float(self._source.by_row.max())
 
     def conf_int(self, alpha: float = 0.05) -> tuple[Any, Any]:
-        """Confidence limits, which lie in [0, 1].
+        """Confidence limits, which lie in [0, 1] unless the variance may be negative.
 
         Parameters
         ----------
@@ -144,6 +151,12 @@ class Ratio:
         if source.multiple > 1:
             notes.append(
                 f"The additive variance is taken as {source.multiple} times that of {self.term}."
+            )
+        if source.in_base and any(abs(t.mean_diagonal - 1) > 0.02 for t in fit.design.terms):
+            recorded = number(replace(source, in_base=False).by_row.mean())
+            notes.append(
+                "This is for a base population whose relationship matrix has a diagonal of 1. For "
+                f"the recorded individuals (population='recorded') it is {recorded}."
             )
         if (self._estimate > 1).any():
             notes.append("A value above 1 is sampling error, or families share more than genes.")

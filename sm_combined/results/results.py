@@ -20,10 +20,10 @@ from sm_combined.design.from_arrays import matrix_rows
 from sm_combined.errors import DataError, NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.points import Rule
+from sm_combined.families.base import DEFINITIONS
 from sm_combined.inference.degrees import Degrees
 from sm_combined.inference.effects import predicted_effects
 from sm_combined.inference.heritability import (
-    DEFINITIONS,
     FAMILY_MULTIPLES,
     RatioEstimate,
     genetic_terms,
@@ -57,6 +57,8 @@ class CombinedResults(LikelihoodModelResults):
         The parameters that are on the edge of their range.
     gamma_variance, gamma_shape : float
         Of the gamma effect; 0 and infinity if it vanishes or is not in the model.
+    residual_scale : float
+        Pseudo-likelihood's multiplier of the conditional variance; 1 unless it was freed.
     n_points : int
         Quadrature points for each normal effect.
     integration_error : float
@@ -80,11 +82,11 @@ class CombinedResults(LikelihoodModelResults):
         self.n_points, self.integration_error = optimum.state.points, optimum.integration_error
         self.nobs, self.n_dropped = len(design.index), design.n_dropped
         self.k_fe = len(design.exog_names)
-        by_subjects = len(design.terms) < 2 and not fit.problem.is_gaussian
+        by_subjects = len(design.terms) < 2 and not fit.problem.is_linear
         self.df_resid = fit.df if by_subjects else self.nobs - self.k_fe
         self.df_model, self.cov_params_default = self.k_fe - model.k_constant, fit.cov_params.copy()
         self.df_modelwc = fit.params.size
-        self.gamma_variance = fit.shapes.k
+        self.gamma_variance, self.residual_scale = fit.shapes.k, fit.shapes.p
         self.gamma_shape = 1 / fit.shapes.k if fit.shapes.k else np.inf
         self.mle_retvals = {"converged": self.converged, "iterations": optimum.iterations}
 
@@ -142,18 +144,22 @@ class CombinedResults(LikelihoodModelResults):
 
     @property
     def llf(self) -> float:
-        """The log-likelihood, with every constant."""
+        """The log-likelihood with every constant, or the pseudo-likelihood; NaN for moments."""
         return self._fit.llf
 
     @property
+    def _deviance(self) -> float:
+        return -2 * self.llf if self._fit.optimum.rule.has_likelihood else np.nan
+
+    @property
     def aic(self) -> float:
-        """Akaike's criterion. Parameters on a boundary count, as in SAS."""
-        return -2 * self.llf + 2 * self.df_modelwc
+        """Akaike's criterion; NaN without a likelihood. Parameters on a boundary count."""
+        return self._deviance + 2 * self.df_modelwc
 
     @property
     def bic(self) -> float:
         """Schwarz's criterion with n the number of rows; `fit_statistics` has SAS's."""
-        return float(-2 * self.llf + self.df_modelwc * np.log(self.nobs))
+        return float(self._deviance + self.df_modelwc * np.log(self.nobs))
 
     @property
     def bse(self) -> Floats:
@@ -167,8 +173,10 @@ class CombinedResults(LikelihoodModelResults):
 
     @property
     def pvalues(self) -> Floats:
-        """Wald p-values against zero, one-sided for variances. `compare` tests those better."""
-        return two_sided_p(self.tvalues, self._df) / np.where(self._fit.coordinates.is_root, 2, 1)
+        """Wald p-values against zero, one-sided for variances that cannot be negative."""
+        return two_sided_p(self.tvalues, self._df) / np.where(
+            self._fit.coordinates.is_bounded, 2, 1
+        )
 
     def conf_int(self, alpha: float = 0.05) -> Floats:
         """Confidence limits that stay within each parameter's range.
@@ -226,8 +234,10 @@ class CombinedResults(LikelihoodModelResults):
 
     @property
     def fittedvalues(self) -> Floats:
-        """The mean of each row given its group's predicted effects."""
-        return np.array(self.predict())
+        """Each row's mean given its group's predicted effects, or without if there are none."""
+        return np.array(
+            self.predict(effects="population" if self._fit.negative_terms else "conditional")
+        )
 
     @property
     def resid(self) -> Floats:
@@ -291,6 +301,7 @@ class CombinedResults(LikelihoodModelResults):
         -------
         Series
             ``-2 log L``, ``AIC``, ``AICC`` and ``BIC``, the last with n the number of subjects.
+            Pseudo-likelihood has its objective and the generalised chi-square instead.
         """
         return fit_statistics(self._fit)
 
@@ -355,6 +366,7 @@ class CombinedResults(LikelihoodModelResults):
     ) -> Ratio:
         fit = self._fit
         choose("ci", call["ci"], ("delta",))
+        choose("population", call["population"], ("base", "recorded"))
         fit.require_maximum(name)
         require_replication(fit, terms)
         arguments = {key: call[key] for key in ("offset", "exposure", "exog_re")}
@@ -365,7 +377,9 @@ class CombinedResults(LikelihoodModelResults):
             raise DataError("at= has no rows.")
         if not rows.complete.all():
             raise DataError(f"at= has missing values in {name_rows(rows.index, ~rows.complete)}.")
-        source = RatioEstimate(fit, rows, terms, definition, call["at"] is None, multiple)
+        source = RatioEstimate(
+            fit, rows, terms, definition, call["at"] is None, multiple, call["population"] == "base"
+        )
         recipe = methodcaller(name, **{key: value for key, value in call.items() if key != "self"})
         return Ratio(name, source, self.use_t, (recipe, (self,)))
 
@@ -377,6 +391,7 @@ class CombinedResults(LikelihoodModelResults):
         at: Any = None,
         ci: str = "delta",
         *,
+        population: str = "base",
         offset: Any = None,
         exposure: Any = None,
         exog_re: Any = None,
@@ -398,6 +413,9 @@ class CombinedResults(LikelihoodModelResults):
             Rows of covariates at which to give it. The default is the mean over the fitted rows.
         ci : {"delta"}
             How to get the limits.
+        population : {"base", "recorded"}
+            With relationships: individuals whose diagonal entry is 1, such as a pedigree's base
+            population, or the recorded ones, with their mean diagonal (near 2 for inbred lines).
         offset, exposure, exog_re : array_like, optional
             For the rows of ``at``, if the model was given them as arrays.
 
@@ -419,13 +437,11 @@ class CombinedResults(LikelihoodModelResults):
         else:
             terms = self._terms([None] if genetic is None else genetic, "heritability")  # type: ignore[list-item]
         if design is not None:
-            if definition == "observed" or any(
-                self._fit.design.terms[t].relationship for t in terms
-            ):
+            if definition == "observed" or (design == "half_sib" and len(terms) > 1):
                 raise ValueError(
-                    "design= scales a family variance to the additive one. It goes with neither "
-                    "definition='observed' nor a term with relationships, which is additive "
-                    "already."
+                    "design= scales one family variance to the additive one, so it does not go "
+                    "with definition='observed'. For a sire and a dam term together, use "
+                    "'full_sib'."
                 )
             definition = "latent" if definition == "latent" else "narrow"
         return self._ratio("heritability", terms, definition, FAMILY_MULTIPLES[design], call)
@@ -437,6 +453,7 @@ class CombinedResults(LikelihoodModelResults):
         ci: str = "delta",
         *,
         definition: str = "observed",
+        population: str = "base",
         offset: Any = None,
         exposure: Any = None,
         exog_re: Any = None,
@@ -448,7 +465,7 @@ class CombinedResults(LikelihoodModelResults):
         term : str or list of str, optional
             The groupings that the two share, and so also any that those are nested in. By default
             they share all.
-        at, ci, offset, exposure, exog_re
+        at, ci, population, offset, exposure, exog_re
             As in `heritability`.
         definition : {"observed", "latent"}
             Of the outcomes themselves, or on the link scale.
@@ -479,9 +496,8 @@ class CombinedResults(LikelihoodModelResults):
         if others:
             given = others[0] if isinstance(others[0], list | tuple) else others
             return compare(CombinedResultsWrapper(self), *given)
-        rule, criterion = self._fit.optimum.rule, self._fit.problem.criterion
-        rule = Rule("ep") if criterion == "ep" else rule
-        fits = [m._fit_quietly(rule, criterion, self.use_t) for m in self.model._submodels()[:-1]]
+        rule = Rule("ep") if self._fit.problem.criterion == "ep" else self._fit.optimum.rule
+        fits = [model._fit_quietly(rule, self.use_t) for model in self.model._submodels()[:-1]]
         return compare(*fits, CombinedResultsWrapper(self))
 
     def _shaped(self, result: Any, exog: Any) -> Any:

@@ -30,7 +30,9 @@ def integration_shortfall(fit: Fit) -> str | None:
 
 
 def method_name(fit: Fit) -> str:
-    """How the normal effects were integrated out, in words."""
+    """How the normal effects were integrated out, or the method that needs no integral."""
+    if not fit.optimum.rule.has_likelihood:
+        return "moments" if fit.problem.criterion == "moments" else fit.problem.criterion.upper()
     if not fit.design.terms or fit.problem.is_gaussian:
         return "closed form"
     if fit.problem.criterion == "ep":
@@ -47,9 +49,10 @@ def _overview(fit: Fit, response: str, df_method: str) -> Panel:
         fit.problem.criterion == "reml",
     )
     left = {"Dep. Variable": response, "Model": fit.code, "Method": "REML" if restricted else "ML"}
-    if not fit.problem.is_gaussian:
-        left["Integration"] = method_name(fit)
-    if fit.problem.likelihood.dimensions:
+    has_likelihood = fit.optimum.rule.has_likelihood
+    if not has_likelihood or not fit.problem.is_gaussian:
+        left["Integration" if has_likelihood else "Method"] = method_name(fit)
+    if has_likelihood and fit.problem.likelihood.dimensions:
         left["Quadrature points"] = str(fit.optimum.state.points)
     right = {"No. Observations": len(design.index), "Obs. not used": design.n_dropped}
     right |= design.response.tally()
@@ -64,10 +67,14 @@ def _overview(fit: Fit, response: str, df_method: str) -> Panel:
     if df_method != "subjects":
         left["DF method"] = df_method.capitalize()
     left["Converged"] = "Yes" if fit.optimum.failure is None else "No"
-    left |= {"Parameters": str(fit.params.size), "Log-Likelihood": f"{fit.llf:.3f}"}
+    left["Parameters"] = str(fit.params.size)
+    left |= {"Log-Likelihood": f"{fit.llf:.3f}"} if has_likelihood else {}
     labels = {"BIC": f"BIC ({'subjects' if design.terms else 'rows'})"}
     labels |= {"-2 log L": "-2 res log L"} if restricted else {}
-    criteria = {labels.get(name, name): f"{value:.1f}" for name, value in statistics.items()}
+    criteria = {
+        labels.get(name, name): f"{value:.{1 if has_likelihood else 2}f}"
+        for name, value in statistics.items()
+    }
     pairs = zip_longest(left.items(), (right | criteria).items(), fillvalue=("", ""))
     rows = [[a and f"{a}:", b, c and f" {c}:", str(d)] for (a, b), (c, d) in pairs]
     return Panel(rows, "lrlr")
@@ -98,7 +105,7 @@ def _variance_parts(fit: Fit, limits: Floats, ends: list[str]) -> Panel:
     for i in range(fit.coordinates.fixed.stop, fit.params.size):
         name, estimate, se = fit.coordinates.names[i], fit.params[i], fit.standard_errors[i]
         rows.append([name, *map(number, (estimate, se, *limits[i]))])
-        if name == "gamma_variance":
+        if name == "gamma_variance" and fit.coordinates.is_bounded[i]:
             with np.errstate(divide="ignore"):
                 shape = (1 / estimate, se / estimate**2, *(1 / limits[i, ::-1]))
             rows.append(["gamma_shape (1/variance)", *map(number, shape)])
@@ -124,9 +131,22 @@ def _notes(fit: Fit) -> Iterator[str]:
     if (ratio := underdispersion(fit)) is not None:
         yield (
             f"The counts are underdispersed: their variance is {ratio:.2f} of the Poisson "
-            "variance. This likelihood cannot go below Poisson, so it understates heritability and "
-            "the ICC."
+            "variance. This fit cannot go below Poisson, so it understates heritability and the "
+            "ICC. With a gamma effect, fit(method='moments') can."
         )
+    negative = [*fit.negative_terms, *["the gamma effect"] * (fit.shapes.k < 0)]
+    if negative:
+        yield (
+            f"The variance component of {' and of '.join(negative)} is negative. No such effect "
+            "exists, so the fit describes moments only: means, variances and correlations."
+        )
+    if fit.problem.criterion == "moments":
+        yield "Standard errors come from the jackknife, leaving out one group at a time."
+        if "r" in fit.family.symbols:
+            yield (
+                "Two moments do not identify the Weibull shape, so it is the likelihood's."
+                + " The ICC does not depend on it." * fit.family.overdispersion
+            )
     if not fit.family.has_variance(fit.shapes):
         yield (
             "The variance of the time does not exist (gamma shape times Weibull shape is 2 or "

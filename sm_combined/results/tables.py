@@ -9,6 +9,7 @@ from sm_combined.arrays import Floats
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.effects import predicted_effects
 from sm_combined.inference.limits import critical_value, two_sided_p
+from sm_combined.likelihood.gaussian import GaussianLikelihood
 
 
 def wald_table(
@@ -43,8 +44,25 @@ def covariance_tables(fit: Fit) -> dict[str, pd.DataFrame]:
     return tables
 
 
+def _pseudo_statistics(fit: Fit) -> pd.Series:
+    likelihood, restricted = fit.problem.likelihood, fit.problem.criterion.startswith("r")
+    assert isinstance(likelihood, GaussianLikelihood)
+    equations = likelihood.equations(fit.optimum.state.evaluation.params)
+    chi_square = equations.chi_square() if equations else np.nan
+    return pd.Series(
+        {
+            "-2 res log PL" if restricted else "-2 log PL": -2 * fit.llf,
+            "Gener. chi-square": chi_square,
+            "Gener. chi-square / DF": chi_square
+            / (fit.problem.n_rows - restricted * fit.coordinates.fixed.stop),
+        }
+    )
+
+
 def fit_statistics(fit: Fit) -> pd.Series:
     """SAS's criteria: AICC counts rows and BIC subjects. Under REML, fixed effects do not count."""
+    if fit.problem.expansion is not None:
+        return _pseudo_statistics(fit)
     absorbed = fit.coordinates.fixed.stop * (fit.problem.criterion == "reml")
     deviance, count, rows = -2 * fit.llf, fit.params.size - absorbed, fit.problem.n_rows - absorbed
     spare = rows - count - 1
@@ -54,4 +72,4 @@ def fit_statistics(fit: Fit) -> pd.Series:
         "AICC": deviance + 2 * count * rows / spare if spare > 0 else np.nan,
         "BIC": deviance + count * np.log(fit.n_subjects if fit.design.terms else rows),
     }
-    return pd.Series(criteria)
+    return pd.Series(criteria if fit.optimum.rule.has_likelihood else {}, dtype=float)

@@ -1,0 +1,74 @@
+"""Which estimator a call of ``fit`` means, and running it."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from sm_combined.arrays import Floats
+from sm_combined.estimation.correction import integrate_and_maximise
+from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.moment_fit import method_of_moments
+from sm_combined.estimation.points import PSEUDO_METHODS, Rule, quadrature_rule
+from sm_combined.estimation.problem import Problem
+from sm_combined.estimation.pseudo import pseudo_likelihood
+from sm_combined.estimation.search import maximise
+
+METHODS = ("auto", "quad", "laplace", "ep", "pql", *PSEUDO_METHODS, "moments")
+
+
+def rule_for(
+    problem: Problem, method: str, points: int | None, nobound: bool, residual_scale: bool
+) -> Rule:
+    """The rule for a model of counts or times, after checking that the arguments go together."""
+    method = "rspl" if method == "pql" else method
+    is_pseudo, for_counts = (
+        method in PSEUDO_METHODS,
+        problem.family.shape_covariate(problem.design.response) is None,
+    )
+    if residual_scale and not is_pseudo:
+        raise ValueError('residual_scale=True goes with pseudo-likelihood: pass method="pql".')
+    if not is_pseudo and method != "moments":
+        if nobound:
+            allowed = (
+                'method="pql" and method="moments" allow'
+                if for_counts
+                else 'method="moments" allows'
+            )
+            raise ValueError(
+                "nobound=True is not possible by quadrature or Laplace's method: with a negative "
+                f"variance there is no likelihood, and Laplace's is unbounded. {allowed} it."
+            )
+        return quadrature_rule(problem, method, points)
+    if points is not None:
+        raise ValueError(f"n_points goes with quadrature, not with method={method!r}.")
+    if is_pseudo and not for_counts:
+        raise ValueError('Pseudo-likelihood is for counts. For times, use method="moments".')
+    return Rule(method, None, bool(nobound) or method == "moments", bool(residual_scale))
+
+
+def _linear(problem: Problem, rule: Rule, start: Floats | None, most_steps: int) -> Fit:
+    problem = problem.using(rule.method)
+    if not rule.nobound:
+        point = None if start is None else problem.coordinates.point_of(start, "start_params")
+        return Fit.of(problem, maximise(problem, rule, point, most_steps))
+    if start is None:  # from the bounded optimum, so that the bounds matter only where they bind
+        start = _linear(problem, replace(rule, nobound=False), None, most_steps).params
+    problem = problem.unbounded()
+    point = problem.coordinates.point_of(start, "start_params")
+    return Fit.of(problem, maximise(problem, rule, point, most_steps, thorough=False))
+
+
+def estimate(problem: Problem, rule: Rule, start: Floats | None, most_steps: int) -> Fit:
+    """Fit by this rule, from reported parameters if ``start`` gives them."""
+    if problem.is_gaussian:
+        return _linear(problem, rule, start, most_steps)
+    if rule.method == "moments":
+        return Fit.of(*method_of_moments(problem, rule, most_steps))
+    if rule.method in PSEUDO_METHODS:
+        if start is not None and rule.residual_scale:
+            start = np.insert(start, problem.setting.shape_slice.stop, 1.0)
+        return Fit.of(*pseudo_likelihood(problem, rule, start, most_steps))
+    point = None if start is None else problem.coordinates.point_of(start, "start_params")
+    return Fit.of(*integrate_and_maximise(problem, rule, point, most_steps))

@@ -1,0 +1,165 @@
+"""The method of moments as a fit: what it needs, and its estimates as the model's parameters."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+
+import numpy as np
+
+from sm_combined.arrays import Floats
+from sm_combined.design.columns import name_rows
+from sm_combined.errors import DataError, NotEstimableError
+from sm_combined.estimation.convergence import diagnose_separation
+from sm_combined.estimation.moments import MomentEquations
+from sm_combined.estimation.points import Rule
+from sm_combined.estimation.problem import Problem, State
+from sm_combined.estimation.search import Optimum, maximise
+from sm_combined.families.base import Shapes
+from sm_combined.families.log_link import LogLinkFamily
+from sm_combined.likelihood.base import Evaluation
+from sm_combined.linalg.nested import Tree
+
+# With more groups than this the jackknife's bias term is negligible, and only its covariance is
+# kept.
+_MOST_REPLICATES = 300
+
+
+def _finest_first(problem: Problem) -> list[int]:
+    """The positions of the terms, after checking that the method applies."""
+    design, terms = problem.design, problem.design.terms
+    order = sorted(range(len(terms)), key=lambda t: -terms[t].n_recorded)
+    plain = all(term.effects == ("Intercept",) and not term.relationship for term in terms)
+    if not plain or not all(terms[a].determines(terms[b]) for a, b in pairwise(order)):
+        raise ValueError(
+            'method="moments" takes one random intercept or nested ones, without relationships. '
+            'For counts, method="pql" with nobound=True takes any terms.'
+        )
+    if terms and terms[order[-1]].n_recorded < 3:
+        raise DataError(f"The jackknife needs three or more levels of {terms[order[-1]].name!r}.")
+    if terms and terms[order[0]].sizes.max() == 1 and problem.family.overdispersion:
+        raise DataError(
+            f"Each level of {terms[order[0]].name!r} has one record, so two moments cannot tell "
+            "its variance from the gamma variance. Remove the term, or pass overdispersion=False."
+        )
+    censored = np.isnan(design.response.exact) | (design.response.as_matrix()[:, 2:] > 0).any(
+        axis=1
+    )
+    if censored.any():
+        raise DataError(
+            'method="moments" needs exact times, and there is censoring or delayed entry in '
+            f"{name_rows(design.index, censored)}. Use the likelihood."
+        )
+    level = problem.project(np.ones(problem.n_rows))
+    if level @ level < 1 - 1e-6:
+        raise ValueError('method="moments" needs an intercept, or a factor with all its levels.')
+    return order
+
+
+class _Inversion:
+    """From an estimate of `MomentEquations`, followed by the Weibull shape, to a point."""
+
+    def __init__(self, problem: Problem, family: LogLinkFamily, order: list[int]) -> None:
+        self._coordinates, self._family, self._order = problem.coordinates, family, order
+        self._level, self._lowest = (
+            problem.project(np.ones(problem.n_rows)),
+            problem.setting.lowest_gamma,
+        )
+
+    def __call__(self, estimate: Floats) -> Floats:
+        coordinates, family = self._coordinates, self._family
+        phi, *taus, r = estimate[coordinates.fixed.stop :]
+        variances, shapes = family.invert(phi, np.array(taus), r)
+        point = np.zeros(coordinates.size)
+        shift = family.log_mean(np.zeros(1), variances.sum(keepdims=True), shapes)
+        fixed = (estimate[coordinates.fixed] - shift * self._level) / family.mean_slope(shapes)
+        point[coordinates.fixed] = fixed + r * coordinates.tilt
+        point[coordinates.mask("r")], point[coordinates.mask("k")] = (
+            r,
+            np.sqrt(shapes.k - self._lowest),
+        )
+        point[[coordinates.spans[t].at.start for t in self._order]] = variances
+        return point
+
+
+def _weibull_shape(problem: Problem, most_steps: int) -> tuple[float, float, str | None]:
+    """The likelihood's shape, its variance, and why there is none if so."""
+    if (position := problem.coordinates.position.get("r")) is None:
+        return 1.0, 0.0, None
+    optimum = maximise(problem, Rule(), None, most_steps)
+    failure = optimum.failure and f"The Weibull shape comes from the likelihood. {optimum.failure}"
+    return optimum.state.point[position], optimum.covariance[position, position], failure
+
+
+def _covariance(
+    invert: _Inversion, estimate: Floats, replicates: Floats, shape_variance: float
+) -> Floats:
+    """The jackknife's covariance, with the Weibull shape's taken as independent, for the point."""
+    deviations = replicates - replicates.mean(axis=0)
+    spread = deviations.T @ deviations * (1 - 1 / len(replicates))
+    spread[-1, -1] = shape_variance
+    steps = 1e-4 * np.sqrt(spread.diagonal())
+    moves = [
+        (invert(estimate + h) - invert(estimate - h)) / (2 * step) if step else 0 * invert(estimate)
+        for h, step in zip(np.diag(steps), steps, strict=True)
+    ]
+    return np.transpose(moves) @ spread @ moves
+
+
+def method_of_moments(plain: Problem, rule: Rule, most_steps: int) -> tuple[Problem, Optimum]:
+    """The problem without bounds, and the solution of the moment equations in its coordinates."""
+    family, order = plain.family, _finest_first(plain)
+    assert isinstance(family, LogLinkFamily)
+    problem, size = plain.unbounded().using("moments"), plain.coordinates.size
+    point, covariance, replicates, count = (
+        np.full(size, np.nan),
+        np.full((size, size), np.nan),
+        None,
+        0,
+    )
+    shape, shape_variance, failure = _weibull_shape(plain, most_steps)
+    failure = diagnose_separation(plain) if plain.separation else failure
+    if failure is None:
+        tree = Tree([plain.design.terms[t].codes for t in order], plain.n_rows)
+        equations = MomentEquations(plain, family, tree, Shapes(r=shape))
+        try:
+            with np.errstate(all="ignore"):
+                estimate, count, settled = equations.solve(max(most_steps, 1))
+                if not settled:
+                    raise NotEstimableError(
+                        f"The moment equations had not settled after {count} passes."
+                    )
+                k = family.invert(
+                    estimate[-tree.depth - 1], estimate[estimate.size - tree.depth :], shape
+                )[1].k
+                problem = problem.with_lowest_gamma(-1 - 2 * abs(k))
+                invert, left_out = _Inversion(problem, family, order), equations.jackknife(estimate)
+            estimate, left_out = (
+                np.append(estimate, shape),
+                np.insert(left_out, left_out.shape[1], shape, axis=1),
+            )
+            point = invert(estimate)
+            covariance = _covariance(invert, estimate, left_out, shape_variance)
+            replicates = _replicates(invert, left_out)
+        except NotEstimableError as error:
+            failure = str(error)
+        except np.linalg.LinAlgError:
+            failure = (
+                "The moment equations are singular, at least without one of the groups, as when a "
+                "fixed level lies within a single group. Merge such levels."
+            )
+    state = State(
+        point, 1, np.nan, np.zeros(size), np.zeros((size, size)), Evaluation(point, np.empty(0))
+    )
+    return problem, Optimum(
+        rule, state, np.ones(size, bool), covariance, 0.0, count, failure, replicates
+    )
+
+
+def _replicates(invert: _Inversion, left_out: Floats) -> Floats | None:
+    """The point without each group; None if there are many, or one has no parameters."""
+    try:
+        with np.errstate(invalid="ignore"):
+            points = np.array([invert(row) for row in left_out[: _MOST_REPLICATES + 1]])
+    except NotEstimableError:
+        return None
+    return points if len(points) <= _MOST_REPLICATES and np.isfinite(points).all() else None

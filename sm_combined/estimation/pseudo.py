@@ -1,0 +1,95 @@
+"""Pseudo-likelihood as in SAS GLIMMIX (Wolfinger and O'Connell 1993).
+
+The model is linearised about the current predictor, which gives a working response with a known
+residual variance (1/mu for counts). A linear mixed model is fitted to that, with the gamma variance
+k as one more component, and the two steps are repeated until nothing moves.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from sm_combined.arrays import Floats
+from sm_combined.estimation.convergence import diagnose
+from sm_combined.estimation.fixed_point import fixed_point
+from sm_combined.estimation.local import local_maximum
+from sm_combined.estimation.newton import Effort, climb
+from sm_combined.estimation.points import Rule
+from sm_combined.estimation.problem import Problem
+from sm_combined.estimation.search import Optimum, record
+from sm_combined.estimation.start import starting_point
+
+_TOLERANCE = 1e-8
+_AT_THE_BOUND = (
+    "Pseudo-likelihood has no optimum here: the gamma variance k runs into the bound 1/mu + k > 0, "
+    'where the variance of the largest count reaches zero. Use method="moments".'
+)
+
+
+class _Passes:
+    """Each call fits the model linearised about a predictor, and gives the next predictor."""
+
+    def __init__(self, problem: Problem, rule: Rule, point: Floats) -> None:
+        self._plain, self._rule = problem, rule
+        self.problem, self.point, self.count = problem, point, 0
+
+    def __call__(self, eta: Floats) -> Floats:
+        plain, rule, gamma = self._plain, self._rule, self._plain.coordinates.mask("k")
+        k = self.problem.coordinates.shapes(self.point).k
+        # The first pass expands about the data themselves, which says little about the bound.
+        self.problem = problem = plain.linearised(rule.method, eta, rule.nobound and self.count > 0)
+        self.count += 1
+        lowest = problem.setting.lowest_gamma
+        room = max(k - lowest, -1e-2 * lowest * (k - lowest < -1e-4 * lowest))
+        state = problem.state(np.where(gamma, np.sqrt(room), self.point), 1)
+        state = climb(
+            problem, state, problem.finite, 1e-17 * problem.n_rows, Effort(30), share=1e-5
+        )
+        self.point = state.point
+        if state.value == -np.inf:
+            return np.full(eta.size, np.nan)
+        fitted = problem.predictor(state.point[problem.coordinates.fixed]) + problem.design.offset
+        if rule.method in ("rspl", "mspl"):  # the marginal methods expand about zero effects
+            fitted += problem.system().to_rows(state.evaluation.modes, eta.size)
+        return eta + np.clip(fitted - eta, -3, 3)
+
+
+def freed(problem: Problem, rule: Rule) -> Problem:
+    """The problem with the residual scale and the lack of bounds that the rule asks for."""
+    if rule.residual_scale:
+        problem = Problem(replace(problem.family, scaled=True), problem.design, problem.system)
+    return problem.unbounded() if rule.nobound else problem
+
+
+def pseudo_likelihood(
+    problem: Problem, rule: Rule, start: Floats | None, most_passes: int
+) -> tuple[Problem, Optimum]:
+    """The last linearised problem and its optimum. ``start`` holds reported parameters."""
+    problem = freed(problem, replace(rule, nobound=False))
+    params = (
+        problem.coordinates.reported(starting_point(problem)) if start is None else start.copy()
+    )
+    params[problem.coordinates.is_squared] = params[problem.coordinates.is_squared].clip(0)
+    problem = problem.unbounded() if rule.nobound else problem
+    passes = _Passes(problem, rule, problem.coordinates.point_of(params, "start_params"))
+    eta = problem.family.crude_predictor(problem.design.response)
+    most = min(most_passes, 12) if problem.separation else most_passes
+    count, settled = fixed_point(passes, eta, _TOLERANCE, max(most, 1))
+    problem = passes.problem
+    peak = local_maximum(problem, rule, passes.point, problem.finite, Effort(50))
+    failure = diagnose(problem, peak, False)
+    lowest, k = problem.setting.lowest_gamma, problem.coordinates.shapes(peak.state.point).k
+    if (
+        problem.separation is None
+        and lowest < 0
+        and k - lowest < -lowest * (1e-5 if settled else 0.1)
+    ):
+        failure = _AT_THE_BOUND
+    elif problem.separation is None and not settled:
+        failure = (
+            f"The pseudo-likelihood iteration had not settled after {count} passes. Raise maxiter, "
+            'or use the likelihood or method="moments".'
+        )
+    return problem, record(problem, rule, peak, count, failure)
