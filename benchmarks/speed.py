@@ -21,7 +21,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from workloads import make
+from workloads import Workload, make
 
 import sm_combined
 
@@ -30,13 +30,11 @@ class Run(NamedTuple):
     program: str
     workload: str
     method: str = "auto"
-
-    def __str__(self):
-        return f"{self.program} {self.method} on {self.workload}"
+    scale: float = 1.0
 
 
-def ours(workload, method="auto"):
-    return Run("sm_combined", workload, method)
+def ours(workload, method="auto", scale=1.0):
+    return Run("sm_combined", workload, method, scale)
 
 
 # Our run, the run beside it, and the least that the second's time over the first's should be.
@@ -53,6 +51,9 @@ ROWS = [
     (ours("lmm_crossed_100k"), Run("glmm", "lmm_crossed_100k", "reml"), 3),
     (ours("animal_20k", "laplace"), Run("gpboost", "counts_100k", "laplace"), 1 / 3),
     (ours("animal_20k"), Run("gpboost", "counts_100k", "laplace"), 1 / 3),
+    (ours("maize", "pql"), ours("maize"), 1 / 10),
+    (ours("counts_100k", "pql"), ours("counts_100k", "pql", 0.1), 1 / 13),
+    (ours("counts_100k", "moments"), ours("counts_100k", "moments", 0.1), 1 / 13),
 ]
 # A workload, its scale and the method.
 MEMORY_ROWS = [("counts_1m", 1, "auto"), ("animal_20k", 5, "laplace")]
@@ -83,21 +84,28 @@ def fit(workload, method):
     if workload.pedigree is not None:
         options["relationships"] = {"animal": sm_combined.Pedigree(workload.pedigree)}
     model = getattr(sm_combined, workload.model)(workload.formula, workload.data, **options)
-    result = model.fit(method=method)
+    result = model.fit(method=method, nobound=method == "pql")
     assert result.converged
     assert result.bse_fe.notna().all()
     return result.llf
 
 
+def data_for(name, seed, scale):
+    if name != "maize":
+        return make(name, seed, scale)
+    data = sm_combined.datasets.load_maize().query("environment == 1")
+    return Workload(data, "ntb ~ 1 + (1|genotype)", "PoissonGammaNormal", True, "quad", {})
+
+
 @cache
 def measure(run, seed):
     """Seconds and the log-likelihood."""
-    workload = make(run.workload, seed)
+    workload = data_for(run.workload, seed, run.scale)
     repeats = 101 if len(workload.data) < 5000 else 7
     if run.program != "sm_combined":
         result = peers.run(run.program, workload, run.method, max(3, repeats // 2))
         return result["seconds"], result["llf"]
-    fit(make(run.workload, seed + 1, 0.1), run.method)  # loads the compiled code
+    fit(data_for(run.workload, seed + 1, 0.1), run.method)  # loads the compiled code
     seconds = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -124,11 +132,12 @@ def main():
             continue
         (own, llf), (other, other_llf) = measure(first, args.seed), measure(second, args.seed)
         verdict = "" if other / own >= target else " (missed)"
-        if first.workload == second.workload:
+        if first.workload == second.workload and first.program != second.program:
             beside = f"{second.program}, {second.method}"
             end = f"{other / own:.1f}x faster | {target}x{verdict} | {llf - other_llf:.4f}"
         else:
-            beside = f"{second.program}, {second.workload}"
+            beside = f"{second.program}, {second.method}, {second.workload}"
+            beside += f" at scale {second.scale}" * (second.scale != 1)
             end = f"{own / other:.1f}x its time | {1 / target:.3g}x{verdict} | "
         print(f"| {first.workload} | {first.method} | {own:.3g} | {beside} | {other:.3g} | {end} |")
     for workload, scale, method in MEMORY_ROWS:

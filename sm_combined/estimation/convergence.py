@@ -86,7 +86,7 @@ def diagnose(problem: Problem, peak: Peak, out_of_steps: bool) -> str | None:
         span.term.covariance.is_valid(state.point[span.at]) for span in problem.coordinates.spans
     ):
         return (
-            "The likelihood has no maximum without bounds: it rises towards the negative variance "
+            "There is no maximum without bounds: the objective rises towards the negative variance "
             "at which the marginal covariance stops being positive definite. Fit with "
             "nobound=False."
         )

@@ -43,7 +43,11 @@ class _Passes:
         self.count += 1
         lowest = problem.setting.lowest_gamma
         room = max(k - lowest, -1e-2 * lowest * (k - lowest < -1e-4 * lowest))
-        state = problem.state(np.where(gamma, np.sqrt(room), self.point), 1)
+        point = np.where(gamma, np.sqrt(room), self.point)
+        for _ in range(30):  # negative components that suited the last pass may not suit this one
+            if (state := problem.state(point, 1)).value > -np.inf:
+                break
+            point[problem.coordinates.random] *= 0.7
         state = climb(
             problem, state, problem.finite, 1e-17 * problem.n_rows, Effort(30), share=1e-5
         )
@@ -87,7 +91,7 @@ def pseudo_likelihood(
         and k - lowest < -lowest * (1e-5 if settled else 0.1)
     ):
         failure = _AT_THE_BOUND
-    elif problem.separation is None and not settled:
+    elif failure is None and not settled:
         failure = (
             f"The pseudo-likelihood iteration had not settled after {count} passes. Raise maxiter, "
             'or use the likelihood or method="moments".'

@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sm_combined.arrays import Floats
+from sm_combined.arrays import Floats, Ints
 from sm_combined.design.design import Rows
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
@@ -48,6 +48,14 @@ def require_replication(fit: Fit, positions: tuple[int, ...]) -> None:
                 f"Each level of {term.name!r} has one record and no relatives, so its variance "
                 "cannot be told from noise. Group by family, or give relationships=."
             )
+
+
+def _telling_size(sizes: Ints, correlation: float) -> float:
+    """The mean group size, weighted by what each group tells of this correlation."""
+    weights = sizes * (sizes - 1 + 1e-9) / np.maximum(1 + (sizes - 1) * correlation, 0.2) ** 2
+    size = float(np.average(sizes, weights=weights))
+    # Fisher's z needs a correlation above -1 / (size - 1).
+    return min(size, 1 - 0.9 / correlation) if correlation < 0 else size
 
 
 def _fisher(correlation: Floats, size: float) -> Floats:
@@ -116,12 +124,11 @@ class RatioEstimate:
         return found if np.isfinite(found).all() else None
 
     def limits(self, alpha: float, use_t: bool) -> tuple[Floats, Floats]:
-        """Wald limits on Fisher's z for the mean group size; a profile limit at a boundary."""
+        """Wald limits on Fisher's z for a mean group size; a profile limit at a boundary."""
         fit, share = self.fit, np.minimum(self.estimate / self.multiple, 1 - 1e-16)
         term = max((fit.design.terms[t] for t in self.terms), key=lambda term: term.n_recorded)
-        size, df = fit.problem.n_rows / term.n_recorded, max(term.n_recorded - len(term.effects), 1)
-        if share.min() < 0:  # z needs a correlation above -1 / (size - 1)
-            size = min(size, 1 - 0.9 / share.min())
+        size = _telling_size(term.sizes[term.sizes > 0], float(share.min()))
+        df = max(term.n_recorded - len(term.effects), 1)
         critical, se = critical_value(alpha, df if use_t else np.inf), self.se / self.multiple
         by_delta = _fisher(share, size), se * size / ((1 + (size - 1) * share) * (1 - share))
         z, spread = self._jackknifed(size) or by_delta
