@@ -16,7 +16,7 @@ def count_density(y, k):
         return lambda eta: y * eta - np.exp(np.minimum(eta, 300)) - special.gammaln(y + 1)
     a = 1 / k
     constant = -special.betaln(a, y + 1) - np.log(a + y)
-    if a > 1e5:  # where betaln loses the digits that a second difference needs
+    if a > 1e3:  # where betaln loses the digits that a second difference needs
         with mpmath.workdps(40):
             exact = [
                 mpmath.log(mpmath.binomial(mpmath.mpf(a) + n - 1, n)) for n in y[:, 0].tolist()

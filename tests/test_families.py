@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import mpmath
 import numpy as np
 import pytest
@@ -7,7 +9,9 @@ from scipy import stats
 from sm_combined.families.base import Shapes
 from sm_combined.families.counts import Counts, Poisson
 from sm_combined.families.derivatives import keys
-from sm_combined.families.gamma import gamma_term, log_rising
+from sm_combined.families.gamma import gamma_term, log_gamma_moment
+from sm_combined.families.proportions import Binomial, Proportions
+from sm_combined.families.rising import rising
 from sm_combined.families.times import Times, Weibull
 
 mpmath.mp.dps = 60
@@ -39,6 +43,45 @@ def count_formula(y):
     return Poisson(True), Counts(np.array([float(y)])), loglike
 
 
+def linear_count_formula(y):
+    def loglike(eta, r, k):
+        return count_formula(y)[2](eta, r, k / mpmath.exp(eta))
+
+    return Poisson(True, linear=True), Counts(np.array([float(y)])), loglike
+
+
+def inflated(family, response, formula):
+    def loglike(eta, z, k):
+        return mpmath.log(z * (response.y[0] == 0) + (1 - z) * mpmath.exp(formula(eta, 1, k)))
+
+    return replace(family, inflated=True), response, loglike
+
+
+def proportion_formula(y, n, link):
+    def loglike(eta, r, k):
+        p, q = (
+            1 / (1 + mpmath.exp(-x)) if link == "logit" else mpmath.ncdf(x) for x in (eta, -eta)
+        )
+        ratio = mpmath.rf(p / k, y) * mpmath.rf(q / k, n - y) / mpmath.rf(1 / k, n)
+        return mpmath.log(mpmath.binomial(n, y) * ratio)
+
+    return (
+        Binomial(True, link=link),
+        Proportions(np.array([y], float), np.array([n - y], float)),
+        loglike,
+    )
+
+
+OTHER_ROWS = {
+    "linear zero": linear_count_formula(0),
+    "linear count": linear_count_formula(70),
+    "inflated zero": inflated(*count_formula(0)),
+    "inflated count": inflated(*count_formula(3)),
+    "inflated linear zero": inflated(*linear_count_formula(0)),
+    "logit": proportion_formula(4, 70, "logit"),
+    "probit": proportion_formula(3, 5, "probit"),
+    "all successes": proportion_formula(6, 6, "probit"),
+}
 ROWS = {
     "zero": count_formula(0),
     "count": count_formula(7),
@@ -51,16 +94,24 @@ ROWS = {
 }
 
 
-@pytest.mark.parametrize("row", ROWS)
-@pytest.mark.parametrize(("eta", "k"), [(0.4, 0.7), (1.0, 1e-7), (0.2, 0.04), (130, 9), (-150, 1)])
+@pytest.mark.parametrize(
+    ("row", "eta", "k"),
+    [
+        *((row, *at) for row in ROWS | OTHER_ROWS for at in [(0.4, 0.7), (1.0, 1e-7), (0.2, 0.04)]),
+        *((row, *at) for row in ROWS for at in [(130, 9), (-150, 1)]),
+        *((row, *at) for row in OTHER_ROWS for at in [(5, 0.3), (-7, 0.3)]),
+    ],
+)
 def test_every_derivative_matches_high_precision_differences(row, eta, k):
-    family, response, formula = ROWS[row]
-    density, shapes = family.density(response, np.zeros(1)), Shapes(1.7, k)
+    family, response, formula = (ROWS | OTHER_ROWS)[row]
+    # A formula's second argument is the inflation if there is one, and else the Weibull shape.
+    letters, other = ("ezk", 0.2) if "z" in family.symbols else ("erk", 1.7)
+    density, shapes = family.density(response, np.zeros(1)), Shapes(k=k, **{letters[1]: other})
     table = density.terms(np.array([[eta]], float), shapes, 4, family.symbols)
     constants = density.constants(shapes, family.symbols)
     assert set(table) == set(keys(4, family.symbols))
     for name, part in table.items():
-        wanted = mpmath.diff(formula, (eta, 1.7, k), [name.count(letter) for letter in "erk"])
+        wanted = mpmath.diff(formula, (eta, other, k), [name.count(letter) for letter in letters])
         assert_allclose(part[0] + constants.get(name, 0), float(wanted), 1e-9, 1e-9, err_msg=name)
 
 
@@ -71,15 +122,27 @@ def test_the_compiled_exp_and_log_are_as_good_as_numpys():
         assert_allclose(-gamma_term(x, np.zeros(x.size), k, 0, False)[""], wanted, rtol=1e-14)
 
 
-@pytest.mark.parametrize("k", [1e-12, 1e-6, 0.049, 0.051, 0.4])
-@pytest.mark.parametrize("y", [-2.0, -0.05, 0.0, 3.0, 1e6])
-def test_log_rising_holds_its_digits_down_to_the_poisson_limit(k, y):
-    def formula(k):
-        return mpmath.loggamma(1 / k + y) - mpmath.loggamma(1 / k) + y * mpmath.log(k)
+def log_rising(y, k):
+    return mpmath.loggamma(1 / k + y) - mpmath.loggamma(1 / k) + y * mpmath.log(k)
 
-    wanted = [float(mpmath.diff(formula, mpmath.mpf(k), order)) for order in range(3)]
-    # At y = 1e6 the value is a difference of numbers of that size.
-    assert_allclose(log_rising(np.array([y]), k)[:, 0], wanted, rtol=1e-8, atol=1e-9)
+
+@pytest.mark.parametrize("k", [1e-9, 1e-6, 0.004, 0.02, 0.4, 1e9])
+@pytest.mark.parametrize("y", [0, 1, 3, 48, 49, 300, 10**6])
+def test_the_rising_factorial_holds_its_digits_down_to_the_poisson_limit(k, y):
+    with mpmath.workdps(120):
+        wanted = [
+            float(mpmath.diff(lambda k: log_rising(y, k), mpmath.mpf(k), n)) for n in range(5)
+        ]
+    found = rising(np.array([y], float), np.array([[k]])).ravel()
+    assert_allclose(found[0], wanted[0], rtol=1e-11, atol=1e-13)
+    assert_allclose(found[1:], wanted[1:], rtol=1e-10, atol=1e-60)
+
+
+@pytest.mark.parametrize("k", [1e-12, 1e-4, 0.024, 0.031, 0.4])
+@pytest.mark.parametrize("power", [-2.0, -0.05, 1.5])
+def test_moments_of_the_gamma_effect(k, power):
+    wanted = float(log_rising(power, mpmath.mpf(k)))
+    assert_allclose(log_gamma_moment(power, np.array(k)), wanted, atol=1e-13)
 
 
 def simulate(family, eta, b, shapes, rng):

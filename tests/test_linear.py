@@ -8,7 +8,7 @@ import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from test_likelihood import differences
 
-from sm_combined import DataError, FormulaError, LinearMixed, compare
+from sm_combined import DataError, LinearMixed, compare
 
 
 @pytest.fixture
@@ -246,5 +246,3 @@ def test_reml_fits_compare_on_the_same_fixed_effects_and_else_by_ml(trial):
 def test_bad_linear_models_are_named(trial):
     with pytest.raises(DataError, match="fit 'height' exactly"):
         LinearMixed("height ~ x + (1|gen)", trial.assign(height=3 + 2 * trial.x))
-    with pytest.raises(FormulaError, match=r"Write C\(x\)"):
-        LinearMixed("height ~ (1|gen)", trial, dispersion="~ block")

@@ -1,11 +1,11 @@
-"""Small data sets for examples: two real ones, and two synthetic stand-ins for the thesis's."""
+"""Small data sets for examples: three real ones, and two synthetic stand-ins for the thesis's."""
 
 from importlib.resources import files
 
 import numpy as np
 import pandas as pd
 
-__all__ = ["load_cattle", "load_epilepsy", "load_kidney", "load_maize"]
+__all__ = ["load_cattle", "load_epilepsy", "load_kidney", "load_maize", "load_orobanche"]
 
 
 def _read(name: str, synthetic: bool) -> pd.DataFrame:
@@ -47,6 +47,25 @@ def load_kidney() -> pd.DataFrame:
     Biometrics 47, 461-466. The values are those of R's ``survival::kidney``.
     """
     return _read("kidney.csv", synthetic=False)
+
+
+def load_orobanche() -> pd.DataFrame:
+    """Real proportions: germination of two varieties of Orobanche in two root extracts.
+
+    Returns
+    -------
+    DataFrame
+        ``plate`` (21), ``variety`` (O75 first, as in the source, then O73), ``extract``, and the
+        number ``germinated`` of the ``seeds``.
+
+    References
+    ----------
+    Crowder, M. J. (1978). Beta-binomial anova for proportions. Applied Statistics 27, 34-37. The
+    values are those of ``crowder.seeds`` in Kevin Wright's R package agridat.
+    """
+    data = _read("orobanche.csv", synthetic=False)
+    data["variety"] = pd.Categorical(data["variety"], ["O75", "O73"])
+    return data
 
 
 def load_maize() -> pd.DataFrame:

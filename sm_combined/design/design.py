@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Bools, Floats, Ints
-from sm_combined.design.columns import Labels, name_rows
+from sm_combined.design.columns import Labels, as_numbers, name_rows
+from sm_combined.design.frame import per_row
+from sm_combined.design.submodels import Submodel
 from sm_combined.design.terms import RandomTerm
 from sm_combined.errors import DataError
 from sm_combined.families.base import Response
@@ -27,7 +29,8 @@ class Rows:
     offset: Floats
     designs: tuple[Floats, ...]  # for each random term
     codes: tuple[Ints, ...]  # for each random term; empty where groups were not asked for
-    strata: Ints | None = None  # of the residual variance
+    submodels: Mapping[str, Floats] = field(default_factory=dict)  # the matrices asked for
+    trials: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,9 @@ class NewData:
     exog: Any
     arguments: Mapping[str, Any] = field(default_factory=dict)
     with_offset: bool = True
-    with_strata: bool = False
+    submodels: tuple[str, ...] = ()  # those that are needed, if the model has them
+    with_trials: bool = False
+    trials: Any = None
     groups: str = "ignored"  # or "known" to the fit, or "new"
     terms: tuple[int, ...] | None = None  # those whose groups are needed, if not all
 
@@ -68,6 +73,10 @@ class Encoder(ABC):
     def rows(self, design: Design, new: NewData) -> Rows:
         """The predictors of new rows."""
 
+    def trials(self, data: Any) -> Any:
+        """The trials of new rows, from their response."""
+        raise DataError("The rows need trials=, since a proportion's variance depends on them.")
+
     @abstractmethod
     def variables(self, name: str) -> set[str]:
         """The variables in a term or in one of its columns; none for the intercept."""
@@ -93,20 +102,7 @@ class Design:
     n_dropped: int
     factors: dict[str, Labels]  # the fixed factors, so that a message can name a cell
     encoder: Encoder
-    strata: Labels | None = None  # the groups of rows that have a residual variance each
-
-    @property
-    def strata_labels(self) -> list[str]:
-        return [] if self.strata is None else [str(level) for level in self.strata.levels]
-
-    def known_strata(self, labels: Labels, index: pd.Index) -> Ints:
-        """The strata of new rows."""
-        assert self.strata is not None
-        codes = labels.positions_in(self.strata.levels)
-        if (codes < 0).any():
-            found = name_rows(index, codes < 0, labels.values())
-            raise DataError(f"The fit has no residual variance for {found}.")
-        return codes
+    submodels: Mapping[str, Submodel]  # for a dispersion or an inflation that varies
 
     def own_rows(self) -> Rows:
         """The rows that were fitted."""
@@ -114,14 +110,33 @@ class Design:
             tuple(getattr(t, part) for t in self.terms) for part in ("design", "codes")
         )
         complete = np.ones(len(self.index), bool)
-        strata = None if self.strata is None else self.strata.codes
-        return Rows(self.index, complete, self.exog, self.offset, designs, codes, strata)
+        matrices = {name: submodel.matrix for name, submodel in self.submodels.items()}
+        parts = (self.exog, self.offset, designs, codes, matrices, self.response.trials)
+        return Rows(self.index, complete, *parts)
+
+    def _with_trials(self, rows: Rows, new: NewData) -> Rows:
+        fitted, given = self.response.trials, new.trials
+        if fitted is None or not new.with_trials:
+            return rows
+        if given is None and np.ptp(fitted) == 0:
+            given = fitted[0]
+        if given is None:
+            given = self.encoder.trials(new.exog)
+        trials = as_numbers(per_row(given, "trials", rows.index))[rows.complete]
+        if (bad := ~(trials >= 1) | (trials % 1 != 0)).any():
+            found = name_rows(rows.index[rows.complete], bad, trials)
+            raise DataError(f"trials must be whole numbers from 1 up, but has {found}.")
+        return replace(rows, trials=trials)
 
     def rows(self, new: NewData) -> Rows:
         """The rows given, or else the fitted ones."""
         if new.exog is not None:
-            return self.encoder.rows(self, new)
-        if given := [name for name, value in new.arguments.items() if value is not None]:
+            return self._with_trials(self.encoder.rows(self, new), new)
+        if given := [
+            name
+            for name, value in {**new.arguments, "trials": new.trials}.items()
+            if value is not None
+        ]:
             raise ValueError(f"{given[0]}= describes new rows, so give those rows too.")
         return self.own_rows()
 

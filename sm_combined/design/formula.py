@@ -8,7 +8,7 @@ from __future__ import annotations
 import keyword
 import re
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -54,7 +54,7 @@ class Formula:
     fixed: str
     offsets: tuple[str, ...]
     bars: tuple[Bar, ...]
-    dispersion: str | None = None
+    submodels: dict[str, str] = field(default_factory=dict)  # for dispersion and inflation
 
 
 @lru_cache(maxsize=1024)
@@ -204,6 +204,11 @@ def right_side(text: Any, what: str, columns: Collection[object]) -> str:
         raise FormulaError(f"{what} takes a formula without a response, such as '~ site'.")
     _refuse_stray_bars(terms)
     return terms
+
+
+def factors_of(term: str) -> frozenset[str]:
+    """The parts of an interaction."""
+    return frozenset(piece for _, piece in _split(term, ":"))
 
 
 def call_arguments(text: str, function: str) -> tuple[list[str], dict[str, str]] | None:

@@ -72,15 +72,14 @@ def gather(
     arguments: Mapping[str, Any],
     subset: Any,
     missing: str,
-    dispersion: str | None,
+    submodels: Mapping[str, Any],
 ) -> FormulaInput:
     """Copy the columns in use, and the variables from ``namespace`` that are not columns."""
     data = as_frame(data)
     formula = _split(text, data)
     pieces = [formula.response, formula.fixed, *formula.offsets, *(b.effects for b in formula.bars)]
-    if dispersion is not None:
-        formula = replace(formula, dispersion=right_side(dispersion, "dispersion", data.columns))
-        pieces.append(str(formula.dispersion))
+    sides = {name: right_side(side, name, data.columns) for name, side in submodels.items()}
+    formula, pieces = replace(formula, submodels=sides), [*pieces, *sides.values()]
     roles, context = find_variables(pieces, data, namespace)
     names = [*roles, *(name for bar in formula.bars for name in bar.grouping)]
     names += [value for value in arguments.values() if isinstance(value, str)]

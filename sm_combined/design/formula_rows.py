@@ -89,7 +89,8 @@ class FormulaEncoder(Encoder):
     fixed: Encoding
     random: tuple[TermEncoding, ...]
     coded_numbers: frozenset[str]  # numeric columns that are also used as factors
-    stratifiers: tuple[str, ...]
+    submodels: dict[str, Encoding]
+    response: dict[str, str]
 
     def variables(self, name: str) -> set[str]:
         return set(variables_in([re.sub(r"\[.*?\](?=:|$)", "", name)], self.fitted.columns))
@@ -142,6 +143,7 @@ class FormulaEncoder(Encoder):
     def _pooled_piece(self) -> str | None:
         """A piece whose value in a row depends on other rows, as ``x - x.mean()`` does."""
         encodings = [self.fixed, *(bar for term in self.random for bar in term.bars)]
+        encodings += self.submodels.values()
         pieces = {encoding.text: encoding.matrix for encoding in encodings}
         pieces |= {
             text: partial(Frame.numbers, expression=text) for text in self.source.formula.offsets
@@ -171,6 +173,8 @@ class FormulaEncoder(Encoder):
         data, random = as_frame(new.exog), self.random[: len(design.terms)]
         offsets = self.source.formula.offsets if new.with_offset else ()
         pieces = [self.fixed.text, *offsets, *(bar.text for term in random for bar in term.bars)]
+        wanted = {n: self.submodels[n] for n in new.submodels if n in design.submodels}
+        pieces += [encoding.text for encoding in wanted.values()]
         columns = {
             name: self._column(name, data) for name in variables_in(pieces, self.fitted.columns)
         }
@@ -183,8 +187,6 @@ class FormulaEncoder(Encoder):
                     "that need none: 'typical', or for predict() also 'population'."
                 )
             groups[name] = as_labels(column_of(data, name))
-        stratifiers = self.stratifiers if new.with_strata else ()
-        groups |= {name: as_labels(column_of(data, name)) for name in stratifiers}
         given = self._arguments(new, data)
         complete = np.ones(len(data), bool)
         for column in (*columns.values(), *groups.values(), *given.values()):
@@ -196,11 +198,18 @@ class FormulaEncoder(Encoder):
             codes[t] = new.codes(design.terms[t], labels, frame.index)
         offset = formula_offset(frame, offsets, given, complete)
         designs = tuple(term.matrix(frame) for term in random)
-        strata = None
-        if stratifiers:
-            strata = design.known_strata(
-                cross([groups[n][complete] for n in stratifiers]), frame.index
-            )
-        return Rows(
-            data.index, complete, self.fixed.matrix(frame), offset, designs, tuple(codes), strata
+        matrices = {
+            name: design.submodels[name].encode(encoding.matrix(frame), frame.index)
+            for name, encoding in wanted.items()
+        }
+        exog = self.fixed.matrix(frame)
+        return Rows(data.index, complete, exog, offset, designs, tuple(codes), matrices)
+
+    def trials(self, data: Any) -> Any:
+        data, names = as_frame(data), variables_in(self.response.values(), self.fitted.columns)
+        if not set(names) <= set(data.columns):
+            return super().trials(data)
+        frame = Frame(
+            {name: self._column(name, data) for name in names}, data.index, self.fitted.context
         )
+        return sum(map(frame.numbers, self.response.values()))

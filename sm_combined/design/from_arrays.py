@@ -29,6 +29,7 @@ from sm_combined.design.design import (
 )
 from sm_combined.design.frame import Frame, per_row
 from sm_combined.design.response import Parts, missing_response, read_response
+from sm_combined.design.submodels import Submodel, submodel
 from sm_combined.design.terms import (
     cross,
     random_term,
@@ -38,7 +39,9 @@ from sm_combined.design.terms import (
 )
 from sm_combined.errors import DataError, listing
 from sm_combined.families.base import Family
+from sm_combined.families.proportions import Binomial
 from sm_combined.families.times import Exponential
+from sm_combined.labels import label_key
 
 
 def _row_index(arrays: list[Any]) -> pd.Index:
@@ -154,8 +157,10 @@ class ArrayEncoder(Encoder):
             groups = (
                 [found[name] for name in names] if found.keys() == set(names) else [*found.values()]
             )
-        if new.with_strata and design.strata is not None:
-            raise DataError("New rows need a formula to say which residual variance they have.")
+        if varying := [name for name in new.submodels if name in design.submodels]:
+            raise DataError(
+                f"New rows need a model with a formula to say what {varying[0]} they have."
+            )
         everything: list[Column] = [*fixed.values(), *random.values(), *given.values(), *groups]
         kept = ~np.logical_or.reduce([is_missing(column) for column in everything])
         return Rows(
@@ -183,6 +188,28 @@ def matrix_rows(design: Design, new: NewData) -> Rows:
     return ArrayEncoder(frozenset(needed), labelled=False).rows(design, new)
 
 
+def _submodel_columns(values: Any, what: str, index: pd.Index) -> dict[str, Floats]:
+    """A design matrix, or labels for a value by level, or ``"~ 1"``."""
+    if isinstance(values, str) and values.strip(" ~") != "1":
+        raise DataError(f"With arrays, {what} is '~ 1', a label for each row, or a design matrix.")
+    if np.ndim(values) == 2:
+        return _columns(values, what, index)
+    labels = as_labels(per_row(values, what, index))[:]
+    known = np.where(labels.codes < 0, np.nan, 1)
+    return {label_key(level): known * (labels.codes == i) for i, level in enumerate(labels.levels)}
+
+
+def _submodel(
+    what: str, columns: dict[str, Floats], kept: np.ndarray, index: pd.Index
+) -> Submodel | None:
+    matrix, names = _matrix(columns, kept, index), np.array(list(columns))
+
+    def label(row: int) -> str:
+        return ":".join(names[matrix[row] != 0]) or "0"
+
+    return submodel(what, matrix, list(columns), label)
+
+
 def _response_parts(
     family: Family, endog: Any, arguments: Mapping[str, Any], index: pd.Index
 ) -> Parts:
@@ -191,6 +218,8 @@ def _response_parts(
     parts = ["y"]
     if isinstance(family, Exponential):
         parts = ["lower", "upper"] if len(columns) == 2 and "status" not in given else ["time"]
+    if isinstance(family, Binomial) and len(columns) == 2:
+        parts = ["successes", "failures"]
     if len(columns) != len(parts):
         raise DataError(f"endog has {len(columns)} columns, where this model takes {len(parts)}.")
     named = isinstance(endog, pd.DataFrame) or getattr(endog, "name", None) is not None
@@ -223,12 +252,15 @@ def array_design(
     grouping = _groupings(groups, index)
     related = read_relationships(relationships, list(grouping))
     grouping = {name: unknown_as_missing(g, related.get(name)) for name, g in grouping.items()}
-    strata = {}
-    if arguments.get("dispersion") is not None:
-        strata["dispersion"] = as_labels(per_row(arguments["dispersion"], "dispersion", index))
+    varying = {
+        name: _submodel_columns(arguments[name], name, index)
+        for name in ("dispersion", "inflation")
+        if arguments.get(name) is not None
+    }
 
     response_name = ", ".join(parts.names[part] for part in parts.values if part not in arguments)
-    lacking = {n: is_missing(c) for n, c in (fixed | given | grouping | strata).items()}
+    lacking = {n: is_missing(c) for n, c in (fixed | given | grouping).items()}
+    lacking |= {f"{what} {n}": np.isnan(c) for what, cs in varying.items() for n, c in cs.items()}
     lacking |= {f"exog_re {n}": is_missing(column) for n, column in random.items()}
     lacking[response_name] = missing_response({n: np.isnan(v) for n, v in parts.values.items()})
     kept = complete_rows(lacking, index, missing)
@@ -243,6 +275,7 @@ def array_design(
         design = _matrix(random, kept, index)
         terms.append(random_term(name, labels, design, effects, (len(effects),), related.get(name)))
     matrix, names = _matrix(fixed, kept, index), tuple(fixed)
+    submodels = {what: _submodel(what, columns, kept, index) for what, columns in varying.items()}
     supplied = frozenset(name for name, value in arguments.items() if value is not None)
     return Design(
         response=response,
@@ -257,5 +290,5 @@ def array_design(
         n_dropped=int((~kept).sum()),
         factors={},
         encoder=ArrayEncoder(supplied, isinstance(exog, pd.DataFrame)),
-        strata=cross([strata["dispersion"][kept]]) if strata else None,
+        submodels={what: found for what, found in submodels.items() if found},
     )

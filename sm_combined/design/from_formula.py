@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from sm_combined.arrays import Bools
+from sm_combined.arrays import Bools, Floats
 from sm_combined.covariance.relationship import Relationship
 from sm_combined.design.columns import (
     Labels,
@@ -19,7 +19,7 @@ from sm_combined.design.design import (
     Design,
     complete_rows,
 )
-from sm_combined.design.formula import Bar, names_in
+from sm_combined.design.formula import Bar
 from sm_combined.design.formula_input import FormulaInput
 from sm_combined.design.formula_rows import (
     FormulaEncoder,
@@ -34,13 +34,14 @@ from sm_combined.design.frame import (
     find_variables,
     read_column,
 )
-from sm_combined.design.matrices import encode
+from sm_combined.design.matrices import Encoding, encode
 from sm_combined.design.response import (
     Parts,
     missing_response,
     read_response,
     response_expressions,
 )
+from sm_combined.design.submodels import Submodel, submodel
 from sm_combined.design.terms import (
     RandomTerm,
     cross,
@@ -51,6 +52,7 @@ from sm_combined.design.terms import (
 )
 from sm_combined.errors import FormulaError
 from sm_combined.families.base import Family
+from sm_combined.labels import label_key
 
 
 def _random_term(
@@ -86,36 +88,30 @@ def _random_term(
     return term, TermEncoding(grouping, encodings, order)
 
 
-def _strata_columns(source: FormulaInput) -> tuple[str, ...]:
-    """The factors whose combinations each get a residual variance."""
-    terms = source.formula.dispersion
-    if terms is None:
-        return ()
-    roles = list(names_in(terms))
-    names = tuple(dict.fromkeys(name for name, role in roles if role))
-    numeric = [n for n, role in roles if role == "value" and source.data[n].dtype.kind in "iuf"]
-    additive = len(names) > 1 and ":" not in terms and "*" not in terms
-    if numeric or additive or any(name != "C" for name, role in roles if role is None):
-        raise FormulaError(
-            f"dispersion gives a residual variance to each level of a factor, so {terms!r} must be "
-            "a factor or a combination such as site:year. Write C(x) if its levels are numbers."
-        )
-    return names
+def _submodel(what: str, encoding: Encoding, matrix: Floats, frame: Frame) -> Submodel | None:
+    names = list(dict.fromkeys(variables_in([encoding.text], frame.columns)))
+
+    def label(row: int) -> str:
+        return ":".join(label_key(frame.table[name].iloc[row]) for name in names)
+
+    return submodel(what, matrix, encoding.names, label)
 
 
 def formula_design(source: FormulaInput, family: Family, relationships: Any) -> Design:
     """Clean the columns, drop incomplete rows once, and build every matrix."""
     formula, data = source.formula, source.data
     parts = response_expressions(formula.response, family)
-    predictors = [formula.fixed, *(bar.effects for bar in formula.bars)]
+    predictors = [
+        formula.fixed,
+        *(bar.effects for bar in formula.bars),
+        *formula.submodels.values(),
+    ]
     roles, _ = find_variables(
         [*parts.values(), *formula.offsets, *predictors], data, source.context
     )
     in_design = set(variables_in(predictors, roles))
     columns = {n: read_column(column_of(data, n), r, n in in_design) for n, r in roles.items()}
     groups = {n: as_labels(column_of(data, n)) for bar in formula.bars for n in bar.grouping}
-    stratifiers = _strata_columns(source)
-    groups |= {name: as_labels(column_of(data, name)) for name in stratifiers}
     related = read_relationships(relationships, [":".join(bar.grouping) for bar in formula.bars])
     groups = {
         name: unknown_as_missing(labels, related.get(name)) for name, labels in groups.items()
@@ -146,6 +142,9 @@ def formula_design(source: FormulaInput, family: Family, relationships: Any) -> 
     random = [
         _random_term(bars, frame, groups, source.engine, related) for bars in by_grouping.values()
     ]
+    encoded = {name: encode(text, frame, source.engine) for name, text in formula.submodels.items()}
+    submodels = {name: _submodel(name, *pair, frame) for name, pair in encoded.items()}
+    encodings = {name: encoding for name, (encoding, _) in encoded.items()}
     coded = frozenset(name for name, used in roles.items() if "factor" in used)
     return Design(
         response=response,
@@ -160,7 +159,7 @@ def formula_design(source: FormulaInput, family: Family, relationships: Any) -> 
         n_dropped=len(data) - len(frame.index),
         factors=factors,
         encoder=FormulaEncoder(
-            source, frame, fixed, tuple(pair[1] for pair in random), coded, stratifiers
+            source, frame, fixed, tuple(pair[1] for pair in random), coded, encodings, parts
         ),
-        strata=cross([groups[name] for name in stratifiers]) if stratifiers else None,
+        submodels={name: found for name, found in submodels.items() if found},
     )

@@ -29,8 +29,8 @@ def _images(term: RandomTerm, probes: Floats) -> Floats:
 
 
 def _is_plainly_identified(design: Design, with_residual: bool) -> bool:
-    if len(design.terms) != 1 or design.strata is not None:
-        return not design.terms and design.strata is None
+    if len(design.terms) != 1 or (with_residual and design.submodels):
+        return not design.terms and not (with_residual and design.submodels)
     (term,), width = design.terms, len(design.exog_names)
     replicated = len(design.index) > term.n_recorded + width or not with_residual
     return (
@@ -55,8 +55,9 @@ def require_identified(design: Design, residual_names: list[str]) -> None:
     probes = projected(np.random.default_rng(0).standard_normal((count, rows)))
     images = [_images(term, probes) for term in design.terms]
     names = [name for term in design.terms for name in term.parameter_names] + residual_names
-    strata = np.zeros(rows, int) if design.strata is None else design.strata.codes
-    images.append(probes * (strata == np.arange(len(residual_names))[:, None, None]))
+    if residual_names:
+        varying = design.submodels.get("dispersion")
+        images.append(probes * (varying.matrix.T if varying else np.ones((1, rows)))[:, None])
     whole = np.concatenate(images)
     left = projected(whole.reshape(-1, rows)).reshape(len(names), -1)
     lengths = np.linalg.norm(left, axis=1)

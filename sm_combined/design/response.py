@@ -1,4 +1,4 @@
-"""The left side of a formula: counts, or times with their censoring."""
+"""The left side of a formula: counts, proportions, measurements, or censored times."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from sm_combined.errors import DataError, FormulaError
 from sm_combined.families.base import Family, Response
 from sm_combined.families.counts import Counts, Poisson
 from sm_combined.families.gaussian import Gaussian, Measurements
+from sm_combined.families.proportions import Binomial, Proportions
 from sm_combined.families.times import Exponential, Times
 
 #: Beyond this, rounding takes more from the log-likelihood than the integration may.
@@ -50,6 +51,10 @@ class Parts:
 
 def response_expressions(text: str, family: Family) -> dict[str, str]:
     """The expression for each part of the response."""
+    if (pair := call_arguments(text, "cbind")) is not None:
+        if not isinstance(family, Binomial) or len(pair[0]) != 2 or pair[1] or not all(pair[0]):
+            raise FormulaError(f"{text} must be cbind(successes, failures), in BinomialBetaNormal.")
+        return dict(zip(("successes", "failures"), pair[0], strict=True))
     call = call_arguments(text, "Surv")
     if not isinstance(family, Exponential):
         if call is not None:
@@ -76,15 +81,33 @@ def missing_response(missing: dict[str, Bools]) -> Bools:
     return np.logical_or.reduce(list(missing.values()))
 
 
-def _counts(parts: Parts) -> Counts:
-    y = parts.values["y"]
-    parts.refuse("y", y < 0, "hold counts, which are not negative")
-    parts.refuse("y", ~(y <= LARGEST_COUNT), f"hold counts of at most {LARGEST_COUNT:.0e}")
+def _whole_numbers(parts: Parts, part: str, advice: str = "") -> Floats:
+    y = parts.values[part]
+    parts.refuse(part, y < 0, "hold counts, which are not negative")
+    parts.refuse(part, ~(y <= LARGEST_COUNT), f"hold counts of at most {LARGEST_COUNT:.0e}")
     whole = np.rint(y)
-    advice = "For a rate or a mean, give the total as the response and the divisor as exposure=."
     # A rate multiplied back by its exposure is off in the last digit.
-    parts.refuse("y", abs(y - whole) > 1e-14 * y, "hold whole counts", advice)
-    return Counts(whole)
+    parts.refuse(part, abs(y - whole) > 1e-14 * y + 1e-12, "hold whole counts", advice)
+    return whole
+
+
+def _counts(parts: Parts) -> Counts:
+    advice = "For a rate or a mean, give the total as the response and the divisor as exposure=."
+    return Counts(_whole_numbers(parts, "y", advice))
+
+
+def _proportions(parts: Parts) -> Proportions:
+    if "y" in parts.values:
+        y = parts.values["y"]
+        advice = (
+            "For several trials in a row, write cbind(successes, failures); or a condition, y == 2."
+        )
+        parts.refuse("y", (y != 0) & (y != 1), "be 0 or 1", advice)
+        return Proportions(y, 1 - y)
+    successes, failures = (_whole_numbers(parts, part) for part in ("successes", "failures"))
+    need = f"be above 0 where {parts.names['successes']!r} is 0"
+    parts.refuse("failures", successes + failures == 0, need, "Remove rows without trials.")
+    return Proportions(successes, failures)
 
 
 def _bounds_of_times(parts: Parts) -> tuple[Floats, Floats]:
@@ -141,6 +164,7 @@ def _measurements(parts: Parts) -> Measurements:
 _READERS: dict[type, Callable[[Parts], Response]] = {
     Poisson: _counts,
     Exponential: _times,
+    Binomial: _proportions,
     Gaussian: _measurements,
 }
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from itertools import combinations
 
 import numpy as np
+from scipy import optimize, sparse, special
 
 from sm_combined.arrays import Bools, Floats
 from sm_combined.design.columns import name_rows
@@ -44,6 +45,21 @@ def _null_space(design: Design, whiten: Floats, rows: Bools) -> tuple[Floats, in
     return vectors[:, ::-1], int((values < _NEGLIGIBLE**2 * rows.size).sum())
 
 
+def _is_mixed(moves: Floats) -> bool:
+    """Whether every direction takes some row the wrong way: logistic regression then converges."""
+    point = np.zeros(moves.shape[1])
+    for _ in range(15):
+        wrong = special.expit(-moves @ point)
+        information = moves.T * (wrong * (1 - wrong)) @ moves
+        if np.linalg.eigvalsh(information)[0] < 1e-6:
+            return False
+        step = np.linalg.solve(information, wrong @ moves)
+        if abs(moves @ step).max() < 0.01:
+            return True
+        point += step
+    return False
+
+
 def find_separation(design: Design, whiten: Floats) -> Separation | None:
     """The largest set of rows whose likelihood can go to one at no cost to the others."""
     drift = design.response.drift
@@ -52,10 +68,10 @@ def find_separation(design: Design, whiten: Floats) -> Separation | None:
     basis, count = _null_space(design, whiten, drift == 0)
     if count == 0:
         return None
-    from scipy import optimize, sparse  # slow to import, and seldom needed
-
     directions = basis[:, -count:]
     moves = drift[:, None] * (design.exog @ (whiten @ directions))
+    if _is_mixed(moves[:: 1 + len(moves) // (200 * count)]) or _is_mixed(moves):
+        return None
     moves[abs(moves) < _NEGLIGIBLE] = 0
     distinct, position = np.unique(moves.round(9), axis=0, return_inverse=True)
     # Maximise the sum of gains, each at most 1 and at most its row's move.

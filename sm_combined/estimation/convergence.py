@@ -36,7 +36,8 @@ def _shape_runs_away(problem: Problem, shape: float) -> bool:
 
 def _name_limit(problem: Problem, state: State) -> str:
     """Which effect has taken all the variation from a Weibull whose shape has run away."""
-    k, normal = problem.coordinates.shapes(state.point).k, state.point[problem.coordinates.random]
+    k = np.max(problem.coordinates.shapes(state.point).k)
+    normal = state.point[problem.coordinates.random]
     return PARETO_LIMIT if k > 4 and k**2 > normal @ normal else EXACT_TIMES
 
 
@@ -55,8 +56,12 @@ def diagnose_separation(problem: Problem) -> str:
     """Name the coefficients and the cells that separation is about."""
     assert problem.separation is not None
     rows, names = problem.separation.rows, np.array(problem.coordinates.names)
-    quiet = (problem.design.response.drift[rows] < 0).all()
-    content = problem.family.quiet_rows if quiet else "only outcomes at one end of the range"
+    drifts = set(problem.design.response.drift[rows])
+    content = (
+        problem.family.quiet_rows if drifts == {-1} else "only outcomes at the ends of the range"
+    )
+    if problem.design.response.trials is not None and drifts != {-1}:
+        content = "no failures" if drifts == {1} else "successes and failures perfectly separated"
     return (
         f"There is no finite estimate of {listing(names[infinite_coefficients(problem)])}: "
         f"the data have {content} in {name_cells(problem.design, rows)}. Remove those rows, or "

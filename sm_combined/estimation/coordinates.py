@@ -29,23 +29,30 @@ class Coordinates:
     """The layout of a point. Reported parameters have the same positions."""
 
     def __init__(self, setting: Setting, tilt: Floats) -> None:
-        design, family = setting.design, setting.family
+        design = setting.design
         #: ``exog @ whiten`` is orthonormal, and ``tilt`` fits the shape covariate on it.
         self.whiten, self.tilt, self._setting = setting.whiten, tilt, setting
         self.fixed = slice(0, len(design.exog_names))
-        self.position = {symbol: i for i, symbol in enumerate(family.symbols, self.fixed.stop)}
-        self.names = [*design.exog_names, *family.shape_names(design.strata_labels)]
+        self.parts = setting.layout.parts
+        #: Of the shapes that are one number.
+        self.position = {s: part.at.start for s, part in self.parts.items() if not part.submodel}
+        self.names = [*design.exog_names, *(n for part in self.parts.values() for n in part.names)]
+        self._linked = [
+            (p.at, p.submodel.transform) for p in self.parts.values() if p.submodel and p.is_linked
+        ]
         self.spans = list(map(_Span, design.terms, setting.term_slices))
         self.names += [name for term in design.terms for name in term.parameter_names]
         self.size = len(self.names)
         self.random = slice(setting.shape_slice.stop, self.size)
         #: The roots that the likelihoods take as variances.
-        self.is_squared: Bools = self.mask("k") | self.mask("p") | self.mask("v")
+        self.is_squared: Bools = self.mask("k") | self.mask("p") | self.mask("v") | self.mask("z")
         self._lowest = setting.lowest_gamma * self.mask("k")
         #: The square roots of variances and of pivots: zero there is a boundary.
         self.is_root: Bools = self.is_squared.copy()
         self._floor = np.where(self.mask("r"), 0.0, 0.5 * setting.unit)
         self._floor[self.fixed] = setting.unit
+        for at, _ in self._linked:
+            self._floor[at] = 1.0
         for span in self.spans:
             covariance = span.term.covariance
             self.is_root[span.at] = covariance.is_variance & covariance.is_bounded
@@ -54,10 +61,10 @@ class Coordinates:
         self.is_bounded: Bools = self.is_root & (self._lowest == 0)
 
     def mask(self, symbol: str) -> Bools:
-        """True at this shape's positions, if it is estimated."""
+        """True at this shape's positions, if it is estimated and not on a link scale."""
         mask = np.zeros(self.size, bool)
-        if symbol in self.position:
-            mask[self._setting.shape_slice if symbol == "v" else self.position[symbol]] = True
+        if symbol in self.parts and not self.parts[symbol].is_linked:
+            mask[self.parts[symbol].at] = True
         return mask
 
     def scale(self, point: Floats) -> Floats:
@@ -77,11 +84,14 @@ class Coordinates:
 
     def coefficients(self, point: Floats) -> Floats:
         """The fixed effects, in the units of the data."""
-        return self.whiten @ (point[self.fixed] - self.shapes(point).r * self.tilt)
+        shape = point[self.position["r"]] if "r" in self.position else 1.0
+        return self.whiten @ (point[self.fixed] - shape * self.tilt)
 
     def reported(self, point: Floats) -> Floats:
         params = self.squared(point)
         params[self.fixed] = self.coefficients(point)
+        for at, transform in self._linked:
+            params[at] = transform @ point[at]
         for span in self.spans:
             covariance = span.term.covariance
             params[span.at] = covariance.matrix(point[span.at])[covariance.rows, covariance.columns]
@@ -93,6 +103,8 @@ class Coordinates:
         jacobian[self.fixed, self.fixed] = self.whiten
         if "r" in self.position:
             jacobian[self.fixed, self.position["r"]] = -self.whiten @ self.tilt
+        for at, transform in self._linked:
+            jacobian[at, at] = transform
         if in_root:
             jacobian *= self.squaring_slopes(point)
         for span in self.spans:
@@ -101,10 +113,14 @@ class Coordinates:
 
     def locate(self, params: Floats, smallest_pivot: float = 0.0) -> Floats | None:
         """The point with these reported parameters; None if they are out of range."""
-        shapes = self._setting.shapes(params)
-        if not (np.isfinite(params).all() and shapes.are_valid(self._setting.lowest_gamma)):
+        if not np.isfinite(params).all():
             return None
         point = params.copy()
+        for at, transform in self._linked:
+            point[at] = linalg.solve_triangular(transform, params[at])
+        shapes = self._setting.shapes(point)
+        if not shapes.are_valid(self._setting.lowest_gamma):
+            return None
         if self.whiten.size:
             point[self.fixed] = linalg.lu_solve(linalg.lu_factor(self.whiten), params[self.fixed])
         point[self.fixed] += shapes.r * self.tilt

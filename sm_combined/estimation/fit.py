@@ -12,6 +12,7 @@ from sm_combined.design.design import Design, Rows
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.convergence import infinite_coefficients
 from sm_combined.estimation.coordinates import Coordinates
+from sm_combined.estimation.points import accuracy_goal
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.search import Optimum
 from sm_combined.estimation.working_effects import quasi_posterior
@@ -126,6 +127,17 @@ class Fit:
         spans = self.coordinates.spans if np.isfinite(self.point).all() else []
         return [s.term.name for s in spans if not s.term.covariance.is_valid(self.point[s.at])]
 
+    @property
+    def has_negative_gamma(self) -> bool:
+        return bool(np.any(self.shapes.k < 0))
+
+    @property
+    def falls_short(self) -> bool:
+        """Whether the integral is known to be less accurate than the default promises."""
+        return (
+            self.optimum.integration_error > accuracy_goal(self.llf) + self.problem.rounding_error
+        )
+
     def require_normal_effects(self, wanted: str) -> None:
         """Refuse what needs the normal effects to exist."""
         if self.negative_terms:
@@ -138,17 +150,18 @@ class Fit:
     def require_distribution(self, wanted: str) -> None:
         """Refuse what needs the whole distribution to exist."""
         self.require_normal_effects(wanted)
-        if self.shapes.k < 0 or self.shapes.p != 1:
-            cause = "a negative gamma variance" if self.shapes.k < 0 else "a residual scale"
+        if self.has_negative_gamma or self.shapes.p != 1:
+            cause = "a negative gamma variance" if self.has_negative_gamma else "a residual scale"
             raise NotEstimableError(
                 f"There are no {wanted}: with {cause} the fit describes moments only, not a "
                 "distribution."
             )
 
     def shapes_at(self, rows: Rows, point: Floats | None = None) -> Shapes:
-        """The shapes, with a residual variance for each row if they differ."""
-        shapes = self.shapes if point is None else self.coordinates.shapes(point)
-        return shapes if rows.strata is None else shapes._replace(v=shapes.v[rows.strata])
+        """The shapes for these rows."""
+        params = self.coordinates.squared(self.point if point is None else point)
+        shapes = self.problem.setting.layout.shapes(params, rows.submodels)
+        return shapes if rows.trials is None else shapes._replace(n=rows.trials)
 
     @cached_property
     def posterior(self) -> Posterior:

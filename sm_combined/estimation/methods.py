@@ -14,28 +14,27 @@ from sm_combined.estimation.points import PSEUDO_METHODS, Rule, quadrature_rule
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.pseudo import pseudo_likelihood
 from sm_combined.estimation.search import maximise
+from sm_combined.families.proportions import Binomial
+from sm_combined.families.times import Exponential
 
+MOST_STEPS = 200
 METHODS = ("auto", "quad", "laplace", "ep", "pql", *PSEUDO_METHODS, "moments")
 
 
 def rule_for(
     problem: Problem, method: str, points: int | None, nobound: bool, residual_scale: bool
 ) -> Rule:
-    """The rule for a model of counts or times, after checking that the arguments go together."""
+    """The rule for any model but the linear one, after checking that the arguments go together."""
     method = "rspl" if method == "pql" else method
-    is_pseudo, for_counts = (
-        method in PSEUDO_METHODS,
-        problem.family.shape_covariate(problem.design.response) is None,
-    )
+    family, is_pseudo = problem.family, method in PSEUDO_METHODS
+    # Whether pseudo-likelihood and the method of moments apply.
+    has_pseudo, has_moments = not isinstance(family, Exponential), not isinstance(family, Binomial)
     if residual_scale and not is_pseudo:
         raise ValueError('residual_scale=True goes with pseudo-likelihood: pass method="pql".')
     if not is_pseudo and method != "moments":
         if nobound:
-            allowed = (
-                'method="pql" and method="moments" allow'
-                if for_counts
-                else 'method="moments" allows'
-            )
+            methods = ['method="pql"'] * has_pseudo + ['method="moments"'] * has_moments
+            allowed = " and ".join(methods) + (" allow" if len(methods) > 1 else " allows")
             raise ValueError(
                 "nobound=True is not possible by quadrature or Laplace's method: with a negative "
                 f"variance there is no likelihood, and Laplace's is unbounded. {allowed} it."
@@ -43,9 +42,29 @@ def rule_for(
         return quadrature_rule(problem, method, points)
     if points is not None:
         raise ValueError(f"n_points goes with quadrature, not with method={method!r}.")
-    if is_pseudo and not for_counts:
-        raise ValueError('Pseudo-likelihood is for counts. For times, use method="moments".')
+    if not family.is_plain or problem.design.submodels:
+        raise ValueError(
+            f"method={method!r} takes no dispersion formula, inflation or linear overdispersion. "
+            "Pseudo-likelihood's own linear form is overdispersion=False with residual_scale=True."
+        )
+    if not has_moments and (family.overdispersion or not is_pseudo):
+        raise ValueError(
+            'Proportions have the likelihood, or method="pql" with overdispersion=False. '
+            "Its residual_scale=True stands in for the beta effect."
+        )
+    if is_pseudo and not has_pseudo:
+        raise ValueError(
+            'Pseudo-likelihood is for counts and proportions. For times, use method="moments".'
+        )
     return Rule(method, None, bool(nobound) or method == "moments", bool(residual_scale))
+
+
+def rule_as_used(fit: Fit) -> Rule:
+    """The fit's rule, with "auto" resolved where it chose an approximation."""
+    if fit.problem.criterion == "ep":
+        return Rule("ep")
+    is_short = fit.optimum.rule.method == "auto" and fit.falls_short
+    return Rule("quad", fit.optimum.state.points) if is_short else fit.optimum.rule
 
 
 def _linear(problem: Problem, rule: Rule, start: Floats | None, most_steps: int) -> Fit:

@@ -26,8 +26,8 @@ ON_THE_RIDGE = 64.0
 
 
 def has_ridge(problem: Problem) -> bool:
-    """Whether the model has both shapes."""
-    return problem.family.symbols == "rk"
+    """Whether the model has both shapes, and each is one number."""
+    return {"r", "k"} <= problem.coordinates.position.keys()
 
 
 def _slide(problem: Problem, point: Floats, k: float) -> Floats:
@@ -94,7 +94,7 @@ def _rise(problem: Problem, peak: Peak) -> float:
 
 def past(problem: Problem, k: float) -> Halt:
     """A test of whether a climb has passed this gamma variance."""
-    return lambda state: problem.coordinates.shapes(state.point).k >= k
+    return lambda state: bool(k < np.inf and np.max(problem.coordinates.shapes(state.point).k) >= k)
 
 
 def runaway(problem: Problem) -> Halt:
@@ -104,7 +104,7 @@ def runaway(problem: Problem) -> Halt:
     then left so uncertain that expectation propagation can follow no further.
     """
     limit = ON_THE_RIDGE / 4 if problem.criterion == "ep" else ON_THE_RIDGE
-    on_the_ridge = past(problem, limit if has_ridge(problem) else np.inf)
+    on_the_ridge = past(problem, limit if problem.family.symbols == "rk" else np.inf)
     if problem.criterion != "ep" or "r" not in problem.family.symbols:
         return on_the_ridge
     return lambda state: (

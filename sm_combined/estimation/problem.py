@@ -19,7 +19,7 @@ from sm_combined.estimation.coordinates import Coordinates
 from sm_combined.families.base import Family
 from sm_combined.families.gaussian import Gaussian
 from sm_combined.likelihood.base import Detail, Evaluation, Likelihood, Setting
-from sm_combined.likelihood.gaussian import PseudoResiduals, StratifiedResiduals
+from sm_combined.likelihood.gaussian import EstimatedResiduals, PseudoResiduals
 from sm_combined.likelihood.grouped import GroupedLikelihood
 from sm_combined.likelihood.laplace import SparseLaplace
 from sm_combined.likelihood.nested import NestedQuadrature, nesting
@@ -138,7 +138,7 @@ class Problem:
     def likelihood(self) -> Likelihood:
         setting, terms = self.setting, self.design.terms
         if self.is_gaussian:
-            return StratifiedResiduals(setting, self.system(), self.criterion == "reml")
+            return EstimatedResiduals(setting, self.system(), self.criterion == "reml")
         if self.criterion == "ep" and terms:
             return Propagation(setting, self.system())
         if len(terms) <= 1 and not any(term.relationship for term in terms):

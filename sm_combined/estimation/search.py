@@ -52,7 +52,7 @@ def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Float
             return
     elif problem.n_rows > 1000:
         return
-    parts = [coordinates.mask("k")]
+    parts = [coordinates.mask("k"), coordinates.mask("z")]
     for span in coordinates.spans:
         blocks = span.term.covariance.block_of[span.term.covariance.rows]
         for block in range(blocks.max() + 1):
@@ -61,12 +61,13 @@ def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Float
     shrunk = np.where(np.any(parts, axis=0), 0.05 * start, start)
     total = np.sqrt(max((start[roots] ** 2).sum(), (point[roots] ** 2).sum()))
     for part in filter(np.any, parts):
-        yield np.where(part, np.where(roots, 2 * total, 0), shrunk)
+        size = np.where(coordinates.mask("z"), 0.7, 2 * total)
+        yield np.where(part, np.where(roots, size, 0), shrunk)
         if (between := part & ~roots).any():  # correlations near 1 and near -1
             later = part & (np.cumsum(part) > 1)
             for size in np.outer([2 * abs(point[later]).max(), total], [1, -1]).ravel():
                 yield np.where(later, between * size, point) + 0.02 * start * roots
-    if not problem.is_gaussian:
+    if not problem.is_gaussian and any(map(np.any, parts)):
         yield shrunk
 
 

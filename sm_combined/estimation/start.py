@@ -34,14 +34,16 @@ def starting_point(problem: Problem) -> Floats:
         level = guess.effects.mean()
     # Terms with one record to a level take a share of what is left within groups.
     shapes, single = guess.shapes, spans[len(replicated) :]
-    within = shapes.v[0] if problem.is_gaussian else max(np.log1p(shapes.k), 0.3)
+    within = shapes.v if problem.is_gaussian else max(min(np.log1p(shapes.k), 1.5), 0.3)
     for span in single:
         point[span.at] = span.term.covariance.start(np.sqrt(0.4 * within / len(single)))
     kept = 0.6 if single else 1.0
     point[coordinates.fixed] = fixed + level * problem.project(np.ones(rows))
-    point[coordinates.mask("r")] = shapes.r
-    point[coordinates.is_squared] = np.sqrt(kept * (shapes.k + shapes.v[0]))
-    point[coordinates.mask("p")] = 1.0
+    for symbol, part in coordinates.parts.items():
+        value = getattr(shapes, symbol) * (kept if symbol in "kv" else 1)
+        point[part.at] = value if symbol == "r" else np.sqrt(value)
+        if part.submodel and part.is_linked:
+            point[part.at] = part.link(value) * part.submodel.matrix.mean(axis=0)
     return point
 
 

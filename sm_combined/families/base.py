@@ -3,30 +3,48 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import ClassVar, Generic, NamedTuple, Self, TypeVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.families.derivatives import Table
 
-_PARAMETER_NAMES = {"r": "weibull_shape", "k": "gamma_variance", "p": "residual_scale"}
+_PARAMETER_NAMES = {
+    "r": "weibull_shape",
+    "k": "gamma_variance",
+    "p": "residual_scale",
+    "z": "zero_inflation",
+}
 #: The kinds of heritability.
 DEFINITIONS = ("combined", "observed", "narrow", "latent")
 
 
 class Shapes(NamedTuple):
-    """A family's own parameters by their symbols; the defaults switch each one off."""
+    """A family's own parameters by their symbols; the defaults switch each one off.
+
+    All but r and p can be arrays, with a value for each row.
+    """
 
     r: float = 1.0  # Weibull shape
-    k: float = 0.0  # gamma variance
+    k: Any = 0.0  # gamma variance, or its counterpart in the family
     p: float = 1.0  # pseudo-likelihood's multiplier of the conditional variance
-    v: Floats = np.zeros(1)  # residual variances, by stratum or by row
+    v: Any = 0.0  # residual variance
+    z: Any = 0.0  # probability of a structural zero
+    n: Any = 1.0  # trials, which are known
 
     def are_valid(self, lowest_gamma: float) -> bool:
-        return self.r > 0 and self.k >= lowest_gamma and self.p > 0 and self.v.min(initial=0) >= 0
+        varying = (self.k >= lowest_gamma) & (self.v >= 0) & (self.z >= 0) & (self.z < 1)
+        return (
+            self.r > 0
+            and self.p > 0
+            and bool(varying if isinstance(varying, bool) else varying.all())
+        )
+
+    def at(self, rows: Any) -> Shapes:
+        """The same for some of the rows."""
+        return Shapes._make(x[rows] if isinstance(x, np.ndarray) else x for x in self)
 
 
 class Guess(NamedTuple):
@@ -62,6 +80,11 @@ class Response(ABC):
     @abstractmethod
     def drift(self) -> Floats:
         """-1 or 1 where a row's likelihood rises for ever as its predictor falls or grows."""
+
+    @property
+    def trials(self) -> Floats | None:
+        """How many trials each proportion is out of."""
+        return None
 
     def tally(self) -> dict[str, int]:
         """Counts of the kinds of record, for the summary."""
@@ -118,6 +141,7 @@ class Family(ABC, Generic[R]):
     scaled: bool = False
 
     name: ClassVar[str]
+    mixing: ClassVar[str] = "Gamma"  # the distribution of the overdispersion effect
     quiet_rows: ClassVar[str]  # what rows with a drift of -1 have in common
 
     @property
@@ -127,23 +151,34 @@ class Family(ABC, Generic[R]):
 
     def code(self, mixed: bool) -> str:
         """The thesis's name for the sub-model, such as ``PG-``."""
-        return self.name[0] + ("G" if self.overdispersion else "-") + ("N" if mixed else "-")
+        return (
+            self.name[0]
+            + (self.mixing[0] if self.overdispersion else "-")
+            + ("N" if mixed else "-")
+        )
 
     def title(self, mixed: bool) -> str:
         """The sub-model in words."""
-        return self.name + "-Gamma" * self.overdispersion + "-Normal" * mixed
+        return self.name + f"-{self.mixing}" * self.overdispersion + "-Normal" * mixed
 
-    def shape_names(self, strata: Sequence[str]) -> list[str]:
-        """The names of the shape parameters, given the labels of any residual strata."""
-        return [_PARAMETER_NAMES[symbol] for symbol in self.symbols]
+    def parameter_name(self, symbol: str) -> str:
+        """What users call this shape."""
+        return _PARAMETER_NAMES[symbol]
 
-    def shapes(self, values: Floats) -> Shapes:
-        """The shapes from their part of a parameter vector."""
-        return Shapes(**dict(zip(self.symbols, values.tolist(), strict=True)))
+    @property
+    def is_plain(self) -> bool:
+        """Whether this is one of the thesis's families, with no further option."""
+        return True
 
     def simpler(self) -> list[Family]:
-        """This family and its special cases, simplest first."""
-        return [type(self)(gamma) for gamma in sorted({False, self.overdispersion})]
+        """This family and the special cases that a comparison shows, simplest first."""
+        return [
+            replace(self, overdispersion=gamma) for gamma in sorted({False, self.overdispersion})
+        ]
+
+    def contains(self, other: Family) -> bool:
+        """Whether the other family is a special case of this one."""
+        return other in self.simpler()
 
     def shape_covariate(self, response: R) -> Floats | None:
         """What the shape r multiplies and adds to the predictor, if anything: log time, say."""

@@ -3,20 +3,26 @@
 Moments are those of Oliveira (2014), chapter 3::
 
     m = exp(eta + s/2),        V = m + m^2 ((1 + k) exp(s) - 1)
+
+With linear overdispersion (NB1) the gamma variance is k / exp(eta + b), so that the conditional
+variance is 1 + k times the mean. Zero inflation multiplies the mean by 1 - z, and the second
+factorial moment too.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import special
 
 from sm_combined.arrays import Floats, Ints
-from sm_combined.families.base import Density, Guess, Shapes, Uncensored
-from sm_combined.families.derivatives import Table
-from sm_combined.families.gamma import draw_gamma, gamma_term, log_rising
+from sm_combined.families.base import Density, Family, Guess, Shapes, Uncensored
+from sm_combined.families.derivatives import Table, keys
+from sm_combined.families.gamma import draw_gamma, gamma_term
+from sm_combined.families.inflation import ZeroInflated
 from sm_combined.families.log_link import LogLinkFamily
+from sm_combined.families.rising import rising_constants, rising_over
 
 
 @dataclass(frozen=True)
@@ -33,27 +39,87 @@ class _CountDensity(Density):
         self._y = y
         self._distinct = np.unique(y)
         self._position = np.searchsorted(self._distinct, y)
-        self._log_factorial = special.gammaln(self._distinct + 1)
+        self._log_factorial = special.gammaln(self._distinct + 1)[self._position]
 
     def terms(self, eta: Floats, shapes: Shapes, order: int, symbols: str) -> Table:
         return gamma_term(eta, self._y, shapes.k, order, "k" in symbols)
 
     def constants(self, shapes: Shapes, symbols: str) -> Table:
-        value, first, second = log_rising(self._distinct, shapes.k)
-        table = {"": value - self._log_factorial}
-        if "k" in symbols:
-            table.update(k=first, kk=second)
-        return {name: part[self._position] for name, part in table.items()}
+        if isinstance(shapes.k, np.ndarray):
+            table = rising_constants(self._y, shapes.k, "k" in symbols)
+        else:
+            distinct = rising_constants(self._distinct, shapes.k, "k" in symbols)
+            table = {name: part[self._position] for name, part in distinct.items()}
+        return table | {"": table[""] - self._log_factorial}
 
 
+class _LinearCountDensity(Density):
+    """``c(y, k / mu) + y eta - mu log(1 + k) / k - y log(1 + k) - log y!``, for c of `rising`."""
+
+    def __init__(self, y: Floats) -> None:
+        self._y, self._log_factorial = y, special.gammaln(y + 1)
+
+    def terms(self, eta: Floats, shapes: Shapes, order: int, symbols: str) -> Table:
+        y, in_k, zeros = self._y, "k" in symbols, np.zeros(self._y.size)
+        log_mean = {
+            name: eta if not name else np.array(name == "e", float) for name in keys(order, "")
+        }
+        table = rising_over(y, shapes.k, log_mean, order, in_k)
+        # At x = 0 the gamma term is -log(1 + k) / k, and at k = 0 it is minus the mean.
+        factor = gamma_term(zeros[None], zeros, shapes.k, 2, in_k)
+        mean = gamma_term(eta, zeros, 0.0, order, False)
+        for name in table:
+            table[name] = table[name] - mean[name.replace("k", "")] * factor[name.replace("e", "")]
+        table[""] += y * eta
+        if order:
+            table["e"] += y
+        return table
+
+    def constants(self, shapes: Shapes, symbols: str) -> Table:
+        y, k = self._y, shapes.k
+        table = {"": -y * np.log1p(k) - self._log_factorial}
+        return table | {"k": -y / (1 + k), "kk": y / (1 + k) ** 2} if "k" in symbols else table
+
+
+@dataclass(frozen=True)
 class Poisson(LogLinkFamily[Counts]):
     """Poisson counts with a log link."""
+
+    linear: bool = False
+    inflated: bool = False
 
     name = "Poisson"
     quiet_rows = "only zeros"
 
+    @property
+    def symbols(self) -> str:
+        return super().symbols + "z" * self.inflated
+
+    @property
+    def is_plain(self) -> bool:
+        return not (self.linear or self.inflated)
+
+    def code(self, mixed: bool) -> str:
+        return "ZI" * self.inflated + super().code(mixed).replace("G", "L" if self.linear else "G")
+
+    def title(self, mixed: bool) -> str:
+        return "Zero-Inflated " * self.inflated + super().title(mixed) + " (NB1)" * self.linear
+
+    def parameter_name(self, symbol: str) -> str:
+        return (
+            "linear_dispersion" if symbol == "k" and self.linear else super().parameter_name(symbol)
+        )
+
+    def simpler(self) -> list[Family]:
+        plain = replace(self, overdispersion=False, linear=False)
+        return [plain, self] if self.overdispersion else [self]
+
+    def contains(self, other: Family) -> bool:
+        return other in (*self.simpler(), *replace(self, inflated=False).simpler())
+
     def density(self, response: Counts, centre: Floats) -> Density:
-        return _CountDensity(response.y)
+        density = (_LinearCountDensity if self.linear else _CountDensity)(response.y)
+        return ZeroInflated(density, response.y) if self.inflated else density
 
     def linearise(self, response: Counts, eta: Floats) -> tuple[Floats, Floats]:
         known = self.known_share(eta, Shapes())
@@ -75,7 +141,9 @@ class Poisson(LogLinkFamily[Counts]):
             information = weight @ mean**2
             k = float(weight @ (inflation * (y - mean) ** 2 - y) / information)
             k = float(np.clip(k, 0.3 / (1 + mean.mean()) / np.sqrt(1 + information), 10))
-        return Guess(Shapes(k=k), np.log(ratios), 1 / totals + k / sizes)
+        z = 0.3 * np.mean(y == 0) + 0.01 if self.inflated else 0.0
+        shapes = Shapes(k=k * np.median(mean) if self.linear else k * (1 - z), z=z)
+        return Guess(shapes, np.log(ratios), 1 / totals + k / sizes)
 
     def rounding_error(self, response: Counts) -> float:
         return float(1e-15 * np.linalg.norm(response.y) * np.log(response.y.max() + 1))
@@ -84,13 +152,13 @@ class Poisson(LogLinkFamily[Counts]):
         return 1.0
 
     def log_mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
-        return eta + s / 2
+        return eta + s / 2 + np.log1p(-shapes.z)
 
     def known_share(self, log_mean: Floats, shapes: Shapes) -> Floats:
-        return shapes.p * np.exp(np.minimum(-log_mean, 700))
+        return shapes.p * (1 + shapes.k * self.linear) * np.exp(np.minimum(-log_mean, 700))
 
     def excess(self, shapes: Shapes) -> float:
-        return shapes.p * shapes.k
+        return (shapes.p * shapes.k * (not self.linear) + shapes.z) / (1 - shapes.z)
 
     def gamma_variance_for(self, excess: float, r: float) -> float:
         return excess
@@ -103,4 +171,7 @@ class Poisson(LogLinkFamily[Counts]):
     def draw(
         self, rng: np.random.Generator, eta: Floats, shapes: Shapes, like: Counts | None
     ) -> np.ndarray:
-        return rng.poisson(draw_gamma(rng, shapes.k, eta.shape) * np.exp(eta))
+        mean = np.exp(eta)
+        k = shapes.k / np.maximum(mean, 1e-100) if self.linear else shapes.k
+        counts = rng.poisson(draw_gamma(rng, k, eta.shape) * mean)
+        return counts * (rng.random(eta.shape) >= shapes.z) if self.inflated else counts

@@ -25,8 +25,6 @@ from sm_combined.families.derivatives import Table
 LARGEST_EXPONENT = 100.0
 _SERIES_BELOW = 0.05
 _KEYS = ("", "e", "ee", "k", "ek", "kk", "eee", "eeee", "eek", "ekk", "eeek", "eekk")
-# B_2j / (2j (2j - 1)): the coefficients of 1/x, 1/x^3, ... in Stirling's series for log Gamma.
-_STIRLING = (1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188)
 
 _compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
@@ -82,37 +80,40 @@ def _remainder(s: float, log_term: float) -> float:
 
 
 @_compiled
-def _fill(x: Floats, y: Floats, k: float, out: Floats) -> None:
+def _fill(x: Floats, y: Floats, own: Floats, k: Floats, out: Floats) -> None:
     """Write the first ``len(out)`` of ``_KEYS``, in loops simple enough to be vectorised."""
     wanted, nodes, rows = out.shape
     w, v, remainder = np.ones(rows), np.empty(rows), np.full(rows, 1 / 3)
+    mixed = False
+    for i in range(rows):
+        mixed |= k[i] > 0
     for node in range(nodes):
         for i in range(rows):
             v[i] = _exp(min(max(x[node, i], -2 * LARGEST_EXPONENT), LARGEST_EXPONENT))
-        if k > 0:
+        if mixed:
             for i in range(rows):
-                remainder[i] = _log(1 + k * v[i])
+                remainder[i] = _log(1 + k[i] * v[i])
             for i in range(rows):
-                w[i] = 1 / (1 + k * v[i])
+                w[i] = 1 / (1 + k[i] * v[i])
                 v[i] *= w[i]
-                remainder[i] = _remainder(k * v[i], remainder[i])
+                remainder[i] = _remainder(k[i] * v[i], remainder[i])
         for i in range(rows):
-            s = k * v[i]
+            s = k[i] * v[i]
             excess = max(x[node, i] - LARGEST_EXPONENT, 0.0)
             cumulant = v[i] * (1 + s * (0.5 + s * remainder[i]) + excess)
-            out[0, node, i] = y[i] * x[node, i] - (1 + k * y[i]) * cumulant
+            out[0, node, i] = y[i] * x[node, i] - (own[i] + k[i] * y[i]) * cumulant
         if wanted == 1:
             continue
         e, ee = out[1, node], out[2, node]
         for i in range(rows):
-            e[i] = y[i] * w[i] - v[i]
-            ee[i] = -(1 + k * y[i]) * v[i] * w[i]
+            e[i] = y[i] * w[i] - own[i] * v[i]
+            ee[i] = -(own[i] + k[i] * y[i]) * v[i] * w[i]
         if wanted == 3:
             continue
         for i in range(rows):
             r = remainder[i]
-            beyond = k * max(x[node, i] - LARGEST_EXPONENT, 0.0) * v[i] ** 3
-            out[3, node, i] = v[i] * (v[i] * (0.5 + k * v[i] * r) - y[i]) + beyond
+            beyond = k[i] * max(x[node, i] - LARGEST_EXPONENT, 0.0) * v[i] ** 3
+            out[3, node, i] = v[i] * (v[i] * (0.5 + k[i] * v[i] * r) - y[i]) + beyond
             out[4, node, i] = -e[i] * v[i]
             out[5, node, i] = v[i] * (v[i] * (y[i] - 2 * v[i] * r) - 2 * beyond)
         if wanted == 6:
@@ -127,59 +128,42 @@ def _fill(x: Floats, y: Floats, k: float, out: Floats) -> None:
             out[11, node, i] = 2 * v[i] ** 2 * (ee[i] + 2 * e[i] * w[i])
 
 
-def gamma_term(x: Floats, y: Floats, k: float, order: int, in_k: bool) -> Table:
+def gamma_term(
+    x: Floats, y: Floats, k: float | Floats, order: int, in_k: bool, own: Floats | None = None
+) -> Table:
     """The shared term and its derivatives, for ``x`` of shape (nodes, rows).
 
-    ``order`` is 0, 2 or 4. Derivatives in k are left out unless ``in_k``.
+    ``order`` is 0, 2 or 4. Derivatives in k are left out unless ``in_k``. Without them, ``own`` may
+    replace the 1 in ``1 + k y``.
     """
     wanted = {0: 1, 2: 6 if in_k else 3, 4: 12}[order]
     out = np.empty((wanted, *x.shape))
-    _fill(x, y, k, out)
+    _fill(x, y, np.ones(y.size) if own is None else own, np.full(y.size, k, float), out)
     return {name: part for name, part in zip(_KEYS, out, strict=False) if in_k or "k" not in name}
 
 
-@_compiled
-def _stirling_tail(r: float) -> tuple[float, float, float]:
-    """The tail of Stirling's series at 1/r, and its two derivatives in r."""
-    value = first = second = 0.0
-    for j, coefficient in enumerate(_STIRLING):
-        power = 2 * j + 1
-        value += coefficient * r**power
-        first += coefficient * power * r ** (power - 1)
-        second += coefficient * power * (power - 1) * r ** max(power - 2, 0)
-    return value, first, second
+def log_gamma_moment(power: float, k: Floats) -> Floats:
+    """``log E[theta^power]`` for the gamma effect theta, which needs ``1 + k power > 0``."""
 
+    def tail(r: Floats) -> Floats:  # of Stirling's series at 1 / r
+        return r * np.polyval([-1 / 1680, 1 / 1260, -1 / 360, 1 / 12], r * r)
 
-@_compiled
-def _log_rising_near_zero(values: Floats, k: float) -> Floats:
-    out = np.empty((3, values.size))
-    tail0, slope0, bend0 = _stirling_tail(k)
-    for i, y in enumerate(values):
-        w = 1 / (1 + k * y)
-        v = y * w
-        s = k * v
-        r = _remainder(s, np.log1p(k * y))
-        tail, slope, bend = _stirling_tail(k * w)
-        out[0, i] = (1 + k * (y - 0.5)) * v * (1 + s * (0.5 + s * r)) - y + tail - tail0
-        out[1, i] = v * (y - 0.5 - v * (0.5 + s * r)) + slope * w**2 - slope0
-        out[2, i] = v**2 * (2 * v * r - y + 0.5) + (bend * w - 2 * y * slope) * w**3 - bend0
-    return out
-
-
-def log_rising(y: Floats, k: float) -> Floats:
-    """``log E[theta^y]`` for the gamma effect theta, and its two derivatives in k, stacked.
-
-    This is ``lgamma(a + y) - lgamma(a) - y log(a)`` with a = 1/k, which needs a + y > 0.
-    """
-    if k < _SERIES_BELOW and k * y.min() > -0.25:
-        return _log_rising_near_zero(y, k)
+    k = np.maximum(k, 1e-300)
     a = 1 / k
-    in_a = special.psi(a + y) - special.psi(a) - y * k
-    in_a_twice = special.zeta(2, a + y) - special.zeta(2, a) + y * k * k
-    value = special.gammaln(a + y) - special.gammaln(a) + y * np.log(k)
-    return np.array([value, -(a**2) * in_a, a**3 * (2 * in_a + a * in_a_twice)])
+    with np.errstate(all="ignore"):
+        series = (
+            (1 / k + power - 0.5) * np.log1p(k * power)
+            - power
+            + tail(k / (1 + k * power))
+            - tail(k)
+        )
+        direct = special.gammaln(a + power) - special.gammaln(a) - power * np.log(a)
+    return np.where(k * (10 + abs(power)) < 0.3, series, direct)
 
 
-def draw_gamma(rng: np.random.Generator, k: float, size: tuple[int, ...]) -> Floats:
+def draw_gamma(rng: np.random.Generator, k: float | Floats, size: tuple[int, ...]) -> Floats:
     """Gamma effects of mean 1 and variance k."""
-    return rng.gamma(1 / k, k, size) if k > 0 else np.ones(size)
+    if not np.any(k):
+        return np.ones(size)
+    k = np.maximum(k, 1e-30)
+    return rng.gamma(1 / k, k, size)

@@ -1,8 +1,7 @@
-"""Measurements: ``Y | b ~ N(eta, v)``, with a residual variance v for each stratum."""
+"""Measurements: ``Y | b ~ N(eta, v)``, with a residual variance v that may vary by row."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,11 +34,8 @@ class Gaussian(Family[Measurements]):
     def title(self, mixed: bool) -> str:
         return "Linear Mixed" if mixed else "Linear"
 
-    def shape_names(self, strata: Sequence[str]) -> list[str]:
-        return [f"var(residual, {label})" for label in strata] or ["var(residual)"]
-
-    def shapes(self, values: Floats) -> Shapes:
-        return Shapes(v=values)
+    def parameter_name(self, symbol: str) -> str:
+        return "var(residual)"
 
     def shape_covariate(self, response: Measurements) -> Floats:
         return -response.y
@@ -52,7 +48,7 @@ class Gaussian(Family[Measurements]):
         means = np.bincount(groups, errors) / sizes
         within = errors - means[groups]
         variance = (within @ within + errors.var()) / (groups.size - sizes.size + 1)
-        return Guess(Shapes(v=np.array([variance])), means, variance / sizes)
+        return Guess(Shapes(v=variance), means, variance / sizes)
 
     def mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
         return eta

@@ -10,6 +10,7 @@ outcome, m its mean, and c the slope of log m in the predictor::
 """
 
 from abc import abstractmethod
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,7 @@ class LogLinkFamily(Family[R]):
         """The part of the relative variance that depends on the mean."""
 
     @abstractmethod
-    def excess(self, shapes: Shapes) -> float:
+    def excess(self, shapes: Shapes) -> Any:
         """The rest of the relative variance, given the normal effects."""
 
     @abstractmethod

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from scipy import optimize, special
@@ -18,7 +19,7 @@ from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import NotEstimableError
 from sm_combined.families.base import Density, Family, Guess, Response, Shapes
 from sm_combined.families.derivatives import Table, compose, keys
-from sm_combined.families.gamma import LARGEST_EXPONENT, gamma_term, log_rising
+from sm_combined.families.gamma import LARGEST_EXPONENT, gamma_term, log_gamma_moment
 from sm_combined.families.log_link import LogLinkFamily, log_expm1
 
 
@@ -107,8 +108,8 @@ class _TimeDensity(Density):
         self._log_entry = np.log(times.entry[self._delayed]) - centre[self._delayed]
 
     def terms(self, eta: Floats, shapes: Shapes, order: int, symbols: str) -> Table:
-        def log_survival(at: Floats, log_time: Floats) -> Table:
-            return _term_at(at, log_time, np.zeros(log_time.size), shapes, order, symbols)
+        def log_survival(at: Floats, log_time: Floats, rows: Ints) -> Table:
+            return _term_at(at, log_time, np.zeros(rows.size), shapes.at(rows), order, symbols)
 
         rows = self._bracketed
         if rows.size:
@@ -126,14 +127,14 @@ class _TimeDensity(Density):
                 part[:, self._left] = 0
         if rows.size:
             # S(lower) - S(upper) = S(lower) (1 - exp(-gap))
-            upper = log_survival(at, self._log_upper)
+            upper = log_survival(at, self._log_upper, rows)
             gap = {name: part.take(rows, axis=1) - upper[name] for name, part in table.items()}
             inside = compose(_log_one_minus_exp(gap[""], order), gap)
             inside[""] -= lift
             for name, part in inside.items():
                 table[name][:, rows] += part
         if self._delayed.size:
-            entered = log_survival(eta.take(self._delayed, axis=1), self._log_entry)
+            entered = log_survival(eta.take(self._delayed, axis=1), self._log_entry, self._delayed)
             for name, part in entered.items():
                 table[name][:, self._delayed] -= part
         return table
@@ -145,29 +146,29 @@ class _TimeDensity(Density):
         return table
 
 
-def log_hazard_moments(k: float) -> tuple[float, float]:
-    """The mean and variance of x at the event: a log exponential less a log gamma."""
-    if k == 0:
-        return -np.euler_gamma, np.pi**2 / 6
-    if k < 0:  # continued as in the moments of the time
-        upper = 1 - 1 / k
-        return -np.euler_gamma - special.psi(upper) - np.log(-k), np.pi**2 / 6 - special.zeta(
-            2, upper
-        )
-    return -np.euler_gamma - special.psi(1 / k) - np.log(k), np.pi**2 / 6 + special.zeta(2, 1 / k)
+def log_hazard_moments(k: Any) -> tuple[Any, Any]:
+    """The mean and variance of x at the event: a log exponential less a log gamma.
+
+    For k < 0 they are continued as the moments of the time are.
+    """
+    size = np.maximum(np.abs(k), 1e-300)
+    shape = 1 / size + (k < 0)
+    mean = -np.euler_gamma - special.psi(shape) - np.log(size)
+    return mean, np.pi**2 / 6 + np.sign(k) * special.zeta(2, shape)
 
 
-def _cumulant(x: Floats, k: float) -> Floats:
+def _cumulant(x: Floats, k: Any) -> Floats:
     """A(x), which is minus the log survival."""
-    flat = x.reshape(1, -1)
+    flat, k = x.reshape(1, -1), np.broadcast_to(k, x.shape).ravel()
     return -gamma_term(flat, np.zeros(x.size), k, 0, False)[""].reshape(x.shape)
 
 
-def _inverse_cumulant(cumulant: Floats, k: float) -> Floats:
-    return log_expm1(k * cumulant) - np.log(k) if k > 0 else np.log(cumulant)
+def _inverse_cumulant(cumulant: Floats, k: Any) -> Floats:
+    k = np.maximum(k, 1e-100)
+    return log_expm1(k * cumulant) - np.log(k)
 
 
-def _mean_survival(x: Floats, s: Floats, k: float) -> Floats:
+def _mean_survival(x: Floats, s: Floats, k: Any) -> Floats:
     """The mean of exp(-A(x + b)) over b ~ N(0, s)."""
     sd = np.sqrt(s)
     if not sd.any():
@@ -211,19 +212,17 @@ class Exponential(LogLinkFamily[Times]):
         return Guess(Shapes(r, k), effects, variance / events)
 
     def has_variance(self, shapes: Shapes) -> bool:
-        return 2 * shapes.k < shapes.r
+        return bool(np.all(2 * shapes.k < shapes.r))
 
     def mean_slope(self, shapes: Shapes) -> float:
         return -1 / shapes.r
 
-    def _log_moment(self, power: int, shapes: Shapes) -> float:
+    def _log_moment(self, power: int, shapes: Shapes) -> Any:
         """The log of E[T^power] at eta = 0 and s = 0."""
-        if power * shapes.k >= shapes.r:
-            return np.inf
-        ratio = power / shapes.r
-        if shapes.k < 0:  # the same formula, continued; it is that of a time with an upper end
-            return special.gammaln(1 + ratio) - log_rising(np.array([1 + ratio]), -shapes.k)[0, 0]
-        return special.gammaln(1 + ratio) + log_rising(np.array([-ratio]), shapes.k)[0, 0]
+        ratio, k = power / shapes.r, np.asarray(shapes.k)
+        # For k < 0 the same formula, continued, is that of a time with an upper end.
+        mixing = np.where(k < 0, -log_gamma_moment(1 + ratio, -k), log_gamma_moment(-ratio, k))
+        return np.where(ratio * k >= 1, np.inf, special.gammaln(1 + ratio) + mixing)
 
     def log_mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
         return self._log_moment(1, shapes) - eta / shapes.r + s / (2 * shapes.r**2)
@@ -242,7 +241,7 @@ class Exponential(LogLinkFamily[Times]):
             )
         return optimize.brentq(gap, low, high, xtol=1e-14, maxiter=500)
 
-    def excess(self, shapes: Shapes) -> float:
+    def excess(self, shapes: Shapes) -> Any:
         if not self.has_variance(shapes):
             raise NotEstimableError(
                 "The variance of the time does not exist in this fit, because gamma shape times "
@@ -258,18 +257,18 @@ class Exponential(LogLinkFamily[Times]):
         """P(T > t), with a row for each predictor and a column for each time."""
         with np.errstate(divide="ignore"):
             x = np.clip(eta[:, None] + shapes.r * np.log(times), -1e30, 1e30)
-        return _mean_survival(x, s[:, None], shapes.k)
+        return _mean_survival(x, s[:, None], np.reshape(shapes.k, (-1, 1)))
 
     def quantile(self, shares: Floats, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
         """The time by which each share has had the event, with a row for each predictor."""
-        distinct, position = np.unique(s, return_inverse=True)
-        s = distinct[:, None]
-        x = _inverse_cumulant(-np.log1p(-shares), shapes.k) + np.zeros_like(s)
+        distinct, position = np.unique(s + 1j * shapes.k, return_inverse=True)
+        s, k = distinct.real[:, None], distinct.imag[:, None]
+        x = _inverse_cumulant(-np.log1p(-shares), k)
         if s.any():
             step = 9 * np.sqrt(s)
             for _ in range(44):  # bisection, from a bracket of nine standard deviations
                 step = step / 2
-                x = x + np.where(_mean_survival(x, s, shapes.k) > 1 - shares, step, -step)
+                x = x + np.where(_mean_survival(x, s, k) > 1 - shares, step, -step)
         return np.exp((x[position] - eta[:, None]) / shapes.r)
 
     def draw(
@@ -279,7 +278,7 @@ class Exponential(LogLinkFamily[Times]):
         if like is not None and like.entry.any():
             late = like.entry > 0
             at_entry = eta[:, late] + shapes.r * np.log(like.entry[late])
-            cumulant[:, late] += _cumulant(at_entry, shapes.k)
+            cumulant[:, late] += _cumulant(at_entry, shapes.at(late).k)
         return np.exp((_inverse_cumulant(cumulant, shapes.k) - eta) / shapes.r)
 
 

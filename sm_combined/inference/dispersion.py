@@ -13,7 +13,9 @@ def underdispersion(fit: Fit) -> float | None:
 
     "Clearly" is Dean and Lawless's (1989) adjusted score test at 1%, which holds at small means.
     """
-    is_stuck = fit.shapes.k == 0 and fit.shapes.p == 1 and not fit.negative_terms
+    is_stuck = (
+        not np.any(fit.shapes.k + fit.shapes.z) and fit.shapes.p == 1 and not fit.negative_terms
+    )
     if not isinstance(fit.family, Poisson) or not is_stuck or fit.optimum.failure:
         return None
     rows, y = fit.design.own_rows(), fit.design.response.recorded

@@ -79,10 +79,20 @@ def _same_term(first: RandomTerm, second: RandomTerm, order: Ints) -> bool:
     return same_groups and _same_relationship(first, second, order)
 
 
-def _strata_nested(small: Design, large: Design, order: Ints) -> bool:
-    if small.strata is None or large.strata is None:
-        return small.strata is None
-    return refines(large.strata.codes, small.strata.codes[order])
+def _bounded_shapes(small: Fit, large: Fit, order: Ints) -> int | None:
+    """How many shape parameters the null puts at zero; None if its shapes are no special case."""
+    count = 0
+    for symbol, part in large.coordinates.parts.items():
+        if symbol not in small.coordinates.parts:
+            count += 0 if symbol == "r" else 1 if part.is_linked else len(part.names)
+            continue
+        inner, outer = (
+            np.ones((order.size, 1)) if p.submodel is None else p.submodel.matrix
+            for p in (small.coordinates.parts[symbol], part)
+        )
+        if not _spans(outer / np.sqrt(np.mean(outer**2, axis=0)), inner[order]):
+            return None
+    return count
 
 
 def _new_variances(small: RandomTerm | None, large: RandomTerm, order: Ints) -> int | None:
@@ -112,11 +122,10 @@ def restriction(small: Fit, large: Fit, order: Ints) -> Restriction | None:
     rules = small.optimum.rule, large.optimum.rule
     if df <= 0 or not all(rule.has_likelihood for rule in rules):
         return None
-    if small.family not in large.family.simpler() or (
-        small.negative_terms and not rules[1].nobound
-    ):
+    if not large.family.contains(small.family) or (small.negative_terms and not rules[1].nobound):
         return None
-    bounded = int(large.family.overdispersion and not small.family.overdispersion)
+    if (bounded := _bounded_shapes(small, large, order)) is None:
+        return None
     unmatched = list(small.design.terms)
     for term in large.design.terms:
         twin = next((t for t in unmatched if _same_term(t, term, order)), None)
@@ -125,8 +134,6 @@ def restriction(small: Fit, large: Fit, order: Ints) -> Restriction | None:
         if gained is None:
             return None
         bounded += int(gained)
-    if not _strata_nested(small.design, large.design, order):
-        return None
     if unmatched or not _fixed_nested(small.design, large.design, order):
         return None
     return Restriction(df, 0 if rules[1].nobound else min(bounded, df))

@@ -51,6 +51,7 @@ def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
         elif fit.optimum.failure is None:
             end = profile_end(fit, int(i), alpha)
             limits[i] = 0, np.inf if end is None else coordinates.reported(end)[i]
+    limits[coordinates.mask("z")] = np.minimum(limits[coordinates.mask("z")], 1)
     for span in coordinates.spans:  # no covariance can exceed what its variances allow
         covariance, block = span.term.covariance, limits[span.at]
         if not covariance.is_bounded:

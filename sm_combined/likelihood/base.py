@@ -14,9 +14,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sm_combined.arrays import Floats
+from sm_combined.arrays import Floats, Ints
 from sm_combined.design.design import Design
-from sm_combined.families.base import Family, Shapes
+from sm_combined.families.base import Density, Family, Shapes
+from sm_combined.likelihood.shapes import LinkedDensity, ShapeLayout
 
 
 class Detail(IntEnum):
@@ -85,9 +86,17 @@ class Setting:
     lowest_gamma: float = 0.0  # the bound on the gamma variance
 
     @cached_property
+    def layout(self) -> ShapeLayout:
+        return ShapeLayout(self.family, self.design)
+
+    @property
     def shape_slice(self) -> slice:
-        count = len(self.family.shape_names(self.design.strata_labels))
-        return slice(len(self.whiten), len(self.whiten) + count)
+        return self.layout.at
+
+    def density(self, rows: Ints) -> Density:
+        """The density of these rows."""
+        density = self.family.density(self.design.response.take(rows), self.centre[rows])
+        return LinkedDensity(density, self.layout, rows) if self.design.submodels else density
 
     @cached_property
     def term_slices(self) -> list[slice]:
@@ -103,7 +112,7 @@ class Setting:
         return own + sum(relationship.rounding_error for relationship in related)
 
     def shapes(self, params: Floats) -> Shapes:
-        return self.family.shapes(params[self.shape_slice])
+        return self.layout.shapes(params)
 
 
 class Likelihood(ABC):

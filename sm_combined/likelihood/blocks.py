@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import combinations_with_replacement
 
 import numpy as np
 
@@ -25,10 +26,23 @@ class Block:
     z: Floats
     offset: Floats
     density: Density
-    symbols: str
+    shape_columns: dict[str, Floats]  # the design of each shape
     starts: Ints
     groups: slice  # which of the model's groups these are
     n_params: int
+
+    @cached_property
+    def symbols(self) -> str:
+        return "".join(self.shape_columns)
+
+    @cached_property
+    def _predictors(self) -> list[tuple[str, slice, Floats]]:
+        """For the linear predictor and each shape: its symbol, its parameters and its design."""
+        found, stop = [], 0
+        for symbol, columns in {"e": self.x, **self.shape_columns}.items():
+            found.append((symbol, slice(stop, stop + len(columns)), columns))
+            stop += len(columns)
+        return found
 
     @cached_property
     def zz(self) -> Floats:
@@ -71,22 +85,20 @@ class Block:
             rows = table[key(of + symbol)]
             return rows if times is None else (times[:, None] * rows).reshape(-1, rows.shape[-1])
 
-        in_eta, width = part("e"), len(self.x)
-        out = np.zeros((self.n_params, len(in_eta), self.starts.size - 1))
-        out[:width] = self.products(self.x, in_eta)
-        for position, symbol in enumerate(self.symbols, width):
-            out[position] = self.total(part(symbol))
+        count = len(table[key(of + "e")]) * (1 if times is None else len(times))
+        out = np.zeros((self.n_params, count, self.starts.size - 1))
+        for symbol, at, columns in self._predictors:
+            out[at] = self.products(columns, part(symbol))
         return out
 
     def hessian(self, table: Table) -> Floats:
         """The Hessian of the block's sum with b held still, from second derivatives by row."""
-        width = len(self.x)
         out = np.zeros((self.n_params, self.n_params))
-        out[:width, :width] = (self.x * table["ee"]) @ self.x.T
-        for i, first in enumerate(self.symbols, width):
-            out[i, :width] = out[:width, i] = self.x @ table["e" + first].ravel()
-            for j, second in enumerate(self.symbols, width):
-                out[i, j] = table[key(first + second)].sum()
+        for (first, at, left), (second, to, right) in combinations_with_replacement(
+            self._predictors, 2
+        ):
+            out[at, to] = left @ (right * table[key(first + second)]).T
+            out[to, at] = out[at, to].T
         return out
 
     def add_constants(
@@ -96,7 +108,7 @@ class Block:
         symbols = self.symbols if hessian.size else ""
         table = self.density.constants(shapes, symbols)
         values += self.total(table[""])
-        for position, symbol in enumerate(symbols, len(self.x)):
+        for symbol, at, columns in self._predictors:
             if symbol in table:
-                scores[position] += self.total(table[symbol])
-                hessian[position, position] += table[2 * symbol].sum()
+                scores[at] += self.total(columns * table[symbol])
+                hessian[at, at] += columns * table[2 * symbol] @ columns.T

@@ -17,6 +17,7 @@ from functools import cached_property
 import numpy as np
 
 from sm_combined.arrays import Floats
+from sm_combined.families.base import Shapes
 from sm_combined.likelihood.base import Detail, Evaluation, Posterior, Setting, TermPosterior
 from sm_combined.likelihood.henderson import Equations, Slopes
 from sm_combined.likelihood.sparse import SparseLikelihood
@@ -112,27 +113,30 @@ class GaussianLikelihood(SparseLikelihood):
         return Posterior(list(terms), equations.curvature.row_variances(self.rows))
 
 
-class StratifiedResiduals(GaussianLikelihood):
-    """The linear mixed model. Its shapes are the residual variances of the strata."""
+class EstimatedResiduals(GaussianLikelihood):
+    """The linear mixed model. Its shapes give the residual variances."""
 
     def __init__(self, setting: Setting, system: MixedSystem, restricted: bool) -> None:
         design = setting.design
         super().__init__(setting, system, design.response.recorded + setting.centre, restricted)
-        strata = design.strata.codes if design.strata else np.zeros(self.rows, np.intp)
-        self._indicators = (strata == np.arange(strata.max() + 1)[:, None]).astype(float)
+        self._part, self._columns = setting.layout.parts["v"], self.shape_columns["v"]
         # A residual variance can be zero only with about as many effects as rows.
-        can_vanish = system.size >= np.bincount(strata).min() - len(setting.whiten)
-        self._floors = (1e-6 if can_vanish else 1e-16) * setting.unit**2
+        can_vanish = system.size >= self._columns.sum(axis=1).min() - len(setting.whiten)
+        if not self._part.is_linked:
+            self._floors = (1e-6 if can_vanish else 1e-16) * setting.unit**2
 
     def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
-        return np.dot(shapes, self._indicators), self._indicators
+        linear = np.dot(shapes, self._columns)
+        if not self._part.is_linked:
+            return linear, self._columns
+        return np.exp(linear), self._columns * np.exp(linear)
 
     @cached_property
     def _unweighted(self) -> list[Floats]:
         return self.system.cross_products(np.ones(self.rows))
 
     def _cross_products(self, weights: Floats) -> list[Floats]:
-        if len(self._indicators) > 1:
+        if self._part.submodel:
             return super()._cross_products(weights)
         return [weights[0] * blocks for blocks in self._unweighted]
 
@@ -156,7 +160,7 @@ class PseudoResiduals(GaussianLikelihood):
 
     def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
         family = self.setting.family
-        named = family.shapes(shapes)
+        named = Shapes(**dict(zip(family.symbols, shapes, strict=True)))
         slopes = {"k": np.full(self.rows, named.p), "p": self._known + named.k}
         return named.p * slopes["p"], np.array([slopes[s] for s in family.symbols]).reshape(
             -1, self.rows

@@ -13,7 +13,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -49,7 +49,7 @@ class Slopes:
     """Partial derivatives of F, each with the others held still."""
 
     in_eta: Floats  # by row
-    in_shapes: list[Any]
+    in_shapes: list[Floats]  # by row
     in_factors: list[Floats]
     in_modes: Floats
     in_bend: Floats  # by row, in the second derivative of its density at the mode
@@ -60,7 +60,7 @@ class SparseLaplace(SparseLikelihood):
 
     @cached_property
     def _density(self) -> Density:
-        return self.setting.family.density(self.setting.design.response, self.setting.centre)
+        return self.setting.density(np.arange(self.rows))
 
     def _freeze(self, params: Floats) -> Frozen:
         setting = self.setting
@@ -163,18 +163,21 @@ class SparseLaplace(SparseLikelihood):
         pairs = zip(self._in_factors(table["e"], modes), curvature.half_log_slopes(), strict=True)
         return values, Slopes(
             in_eta=table["e"],
-            in_shapes=[table[symbol].sum() for symbol in self.setting.family.symbols],
+            in_shapes=[table[symbol] for symbol in self.setting.family.symbols],
             in_factors=[direct - through_determinant for direct, through_determinant in pairs],
             # Zero at the mode. Keeping it makes the gradient good at a mode that is only predicted.
             in_modes=self._collect(at, table["e"]) - pull,
             in_bend=curvature.row_variances(self.rows) / 2,
         )
 
-    def _assemble(self, in_eta: Floats, in_shapes: list[Any], in_factors: list[Floats]) -> Floats:
+    def _assemble(
+        self, in_eta: Floats, in_shapes: list[Floats], in_factors: list[Floats]
+    ) -> Floats:
         """A gradient, from derivatives in the predictors, the shapes and each L."""
         pairs = zip((term.covariance for term in self.system.terms), in_factors, strict=True)
         entries = (slope[covariance.rows, covariance.columns] for covariance, slope in pairs)
-        return np.concatenate([self.x @ in_eta, in_shapes, *entries])
+        shapes = map(np.dot, self.shape_columns.values(), in_shapes)
+        return np.concatenate([self.x @ in_eta, *shapes, *entries])
 
     def _gradient(self, at: Frozen, summit: Summit, slopes: Slopes) -> Floats:
         """Add what reaches F through the weights and the mode."""
@@ -184,7 +187,7 @@ class SparseLaplace(SparseLikelihood):
         moved = self._spread(at, adjoint)
         indirect = through_weights + table["ee"] * moved
         in_shapes = [
-            direct + slopes.in_bend @ table[key("ee" + symbol)] + moved @ table[key("e" + symbol)]
+            direct + slopes.in_bend * table[key("ee" + symbol)] + moved * table[key("e" + symbol)]
             for symbol, direct in zip(self.setting.family.symbols, slopes.in_shapes, strict=True)
         ]
         parts = (
@@ -206,7 +209,7 @@ class SparseLaplace(SparseLikelihood):
             system.split(carried)[t][own] = system.split(modes)[t] @ basis.swapaxes(1, 2)
             system.split(pushed)[t][own] = system.split(pulled)[t] @ basis
         weighted = self.x * table["ee"]
-        in_shapes = [table[key("e" + symbol)] for symbol in setting.family.symbols]
+        in_shapes = [columns * table[key("e" + s)] for s, columns in self.shape_columns.items()]
         by_row = np.vstack([weighted, *in_shapes, system.to_rows(carried, self.rows) * table["ee"]])
         sides = self._collect(at, by_row)
         sides[first:] += pushed
@@ -220,7 +223,10 @@ class SparseLaplace(SparseLikelihood):
     def _constant_gradient(self, at: Frozen, count: int) -> Floats:
         symbols, gradient = self.setting.family.symbols, np.zeros(count)
         constants = self._density.constants(at.shapes, symbols)
-        gradient[self.setting.shape_slice] = [np.sum(constants.get(s, 0)) for s in symbols]
+        for symbol in constants.keys() & set(symbols):
+            gradient[self.setting.layout.parts[symbol].at] = (
+                self.shape_columns[symbol] @ constants[symbol]
+            )
         return gradient
 
     def _solve(

@@ -67,9 +67,11 @@ class NestedQuadrature(SparseLaplace):
             f_b = table["e"] @ self._by_plot
             h_u = sd * f_b - u
             parts = {"f_b": f_b, "f_b u": f_b * u, "h_u": h_u, "h_u z": h_u * z[:, None]}
-            parts |= {symbol: table[symbol] @ self._by_plot for symbol in symbols}
             found |= {name: np.einsum("bj,bj->j", share, part) for name, part in parts.items()}
-            found["rows"] = np.einsum("bn,bn->n", share.take(self._plot, axis=1), table["e"])
+            share = share.take(self._plot, axis=1)
+            found["rows"] = np.array(
+                [np.einsum("bn,bn->n", share, table[s]) for s in "e" + symbols]
+            )
         return found
 
     def _integrate(
@@ -110,10 +112,11 @@ class NestedQuadrature(SparseLaplace):
         in_s0 = (f_b * u0).sum() + 2 * s0 * in_schur @ passed - s * in_lean @ (w / pivot)
         in_s = mean["f_b u"].sum() - s * w @ (2 * shared * w + in_c * c**3)
         in_s -= s0 * in_lean @ (w * (2 - pivot) / pivot**2)
+        in_eta, *in_shapes = np.einsum("an,asn->sn", share[:, family[self._plot]], found["rows"])
         step = 1 if self._outer == 0 else -1
         return values + np.log(c0), Slopes(
-            in_eta=np.einsum("an,an->n", share[:, family[self._plot]], found["rows"]),
-            in_shapes=[mean[symbol].sum() for symbol in self.setting.family.symbols],
+            in_eta=in_eta,
+            in_shapes=in_shapes,
             in_factors=[np.array([[in_s0]]), np.array([[in_s]])][::step],
             in_modes=np.concatenate([h_u0.sum(axis=0), mean["h_u"].sum(axis=0)][::step]),
             in_bend=-in_w[self._plot],

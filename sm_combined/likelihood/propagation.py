@@ -56,14 +56,9 @@ class Propagation(SparseLaplace):
 
     @cached_property
     def _chunks(self) -> list[tuple[slice, Density]]:
-        family, response, centre = (
-            self.setting.family,
-            self.setting.design.response,
-            self.setting.centre,
-        )
         spans = [slice(start, start + _CHUNK_ROWS) for start in range(0, self.rows, _CHUNK_ROWS)]
         rows = np.arange(self.rows)
-        return [(span, family.density(response.take(rows[span]), centre[span])) for span in spans]
+        return [(span, self.setting.density(rows[span])) for span in spans]
 
     def _tilt(self, shapes: Shapes, mean: Floats, sd: Floats, sites: Floats, points: int) -> Table:
         """Moments of each predictor with its density in place of its site, in units of ``sd``."""
@@ -146,7 +141,7 @@ class Propagation(SparseLaplace):
             in_factors.append(np.zeros(factor.shape))
             in_factors[-1][0, 0] = 6 * sd * (variance**2 * own / pivot**2) @ crossed
         in_eta = in_third * table["eeee"]
-        in_shapes = [in_third @ table[key("eee" + s)] for s in self.setting.family.symbols]
+        in_shapes = [in_third * table[key("eee" + s)] for s in self.setting.family.symbols]
         pairs = zip(in_factors, self._in_factors(in_eta, summit.modes), strict=True)
         in_factors = [own + through_eta for own, through_eta in pairs]
         slopes = Slopes(in_eta, in_shapes, in_factors, self._collect(at, in_eta), in_bend)
@@ -157,7 +152,7 @@ class Propagation(SparseLaplace):
         nu, tau = found.sites
         slope = nu - tau * (at.fixed + self._spread(at, u))
         pairs = zip(self._in_factors(slope, u), curvature.half_log_slopes(), strict=True)
-        in_shapes = [table[symbol].sum() for symbol in self.setting.family.symbols]
+        in_shapes = [table[symbol] for symbol in self.setting.family.symbols]
         return self._assemble(slope, in_shapes, [a - b for a, b in pairs])
 
     def _solve(

@@ -30,6 +30,11 @@ class SparseLikelihood(Likelihood):
         """The orthonormal design, as (columns, rows)."""
         return np.dot(self.setting.whiten.T, self.setting.design.exog.T)
 
+    @cached_property
+    def shape_columns(self) -> dict[str, Floats]:
+        """The design of each shape, as (columns, rows)."""
+        return self.setting.layout.columns(np.arange(self.rows))
+
     @abstractmethod
     def _solve(
         self, params: Floats, points: int, derivatives: bool, near: Evaluation | None

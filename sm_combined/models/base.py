@@ -6,7 +6,7 @@ import copy
 import sys
 import warnings
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
@@ -20,21 +20,24 @@ from sm_combined.design.formula_input import FormulaInput, gather, with_groups
 from sm_combined.design.from_arrays import array_design
 from sm_combined.design.from_formula import formula_design
 from sm_combined.design.identifiability import require_identified
-from sm_combined.errors import IntegrationWarning
+from sm_combined.errors import DataError, IntegrationWarning
 from sm_combined.estimation.fit import Fit
-from sm_combined.estimation.methods import METHODS, estimate, rule_for
+from sm_combined.estimation.methods import METHODS, MOST_STEPS, estimate, rule_for
 from sm_combined.estimation.optimisers import OPTIMISERS, run_optimiser
 from sm_combined.estimation.points import Rule, choose_points
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.start import starting_point
 from sm_combined.families.base import Family
+from sm_combined.families.counts import Poisson
+from sm_combined.families.gaussian import Gaussian
+from sm_combined.families.links import LINKS
+from sm_combined.families.proportions import Binomial
 from sm_combined.likelihood.base import Detail, Evaluation
 from sm_combined.models import storage
 from sm_combined.results.prediction import choose
 from sm_combined.results.results import CombinedResults, CombinedResultsWrapper
 from sm_combined.results.summary import integration_shortfall
 
-MOST_STEPS = 200
 # Derivatives in a variance are limits at zero; a pivot this small stands in for it.
 _NEARLY_ZERO = 1e-5
 
@@ -51,6 +54,25 @@ def _callers_names(eval_env: Any) -> Mapping[str, Any]:
     for _ in range(eval_env):
         frame = frame.f_back or frame
     return ChainMap(dict(frame.f_locals), frame.f_globals)
+
+
+def _family(
+    kind: type[Family], given: Collection[str], overdispersion: Any, link: Any = None
+) -> Family:
+    """The family that the constructor's options describe; ``given`` names its other arguments."""
+    choose("overdispersion", overdispersion, (True, False, "linear")[: 3 if kind is Poisson else 2])
+    if "dispersion" in given and not overdispersion and kind is not Gaussian:
+        raise ValueError(
+            "dispersion= describes the overdispersion, so it needs overdispersion=True."
+        )
+    if kind is Poisson:
+        return Poisson(
+            bool(overdispersion), linear=overdispersion == "linear", inflated="inflation" in given
+        )
+    if kind is Binomial:
+        choose("link", link, tuple(LINKS))
+        return Binomial(bool(overdispersion), link=link)
+    return kind(bool(overdispersion))
 
 
 def _as_vector(problem: Problem, params: Any, what: str) -> Floats:
@@ -78,8 +100,9 @@ class CombinedModel(GenericLikelihoodModel):
         inputs = {name: value for name, value in inputs.items() if value is not None}
         overdispersion, missing = inputs.pop("overdispersion", False), inputs.pop("missing")
         related = inputs.pop("relationships", {})
-        choose("overdispersion", overdispersion, (True, False))
-        family = self._family_type(bool(overdispersion))
+        chosen = {"overdispersion": overdispersion}
+        chosen |= {name: inputs.pop(name) for name in {"link"} & inputs.keys()}
+        family = _family(self._family_type, inputs.keys(), **chosen)
         if isinstance(inputs.get("endog"), str):
             inputs["formula"] = inputs.pop("endog")
         if "formula" in inputs:
@@ -87,8 +110,7 @@ class CombinedModel(GenericLikelihoodModel):
             design = formula_design(source, family, related)
             inputs = {"formula": source.text, "data": source.data, "eval_env": source.context}
             inputs |= {"engine": source.engine, **source.arguments}
-            if source.formula.dispersion is not None:
-                inputs["dispersion"] = source.formula.dispersion
+            inputs |= source.formula.submodels
         else:
             if stray := inputs.keys() & {"data", "subset", "re_formula", "eval_env"}:
                 raise TypeError(f"{stray.pop()}= goes with a formula, not with arrays.")
@@ -98,10 +120,15 @@ class CombinedModel(GenericLikelihoodModel):
             }
             endog, exog = inputs.get("endog"), inputs.get("exog")
             design = array_design(family, endog, exog, arguments, missing, related)
-        residuals = family.shape_names(design.strata_labels) if "v" in family.symbols else []
-        require_identified(design, residuals)
+        if design.response.trials is not None and design.response.trials.max() == 1:
+            if "dispersion" in inputs:
+                raise DataError("With one trial in every row there is no dispersion to model.")
+            family = replace(family, overdispersion=False)
+        problem = Problem(family, design)
+        residual = problem.coordinates.parts.get("v")
+        require_identified(design, residual.names if residual else [])
         kept = {name: copy.copy(value) for name, value in related.items()}
-        self._set_up(Problem(family, design), inputs | {"missing": missing, "relationships": kept})
+        self._set_up(problem, inputs | chosen | {"missing": missing, "relationships": kept})
 
     @staticmethod
     def _gather(inputs: dict[str, Any], missing: str) -> FormulaInput:
@@ -118,7 +145,13 @@ class CombinedModel(GenericLikelihoodModel):
         arguments = {key: value for key, value in inputs.items() if key in ("offset", "exposure")}
         names = _callers_names(inputs.get("eval_env", 0))
         source = gather(
-            text, data, names, arguments, inputs.get("subset"), missing, inputs.get("dispersion")
+            text,
+            data,
+            names,
+            arguments,
+            inputs.get("subset"),
+            missing,
+            {name: inputs[name] for name in ("dispersion", "inflation") if name in inputs},
         )
         return replace(source, engine=inputs.get("engine", source.engine))
 
@@ -147,9 +180,12 @@ class CombinedModel(GenericLikelihoodModel):
 
     @classmethod
     def _from_inputs(cls, inputs: dict[str, Any]) -> Self:
-        model, drop_terms = cls.__new__(cls), inputs.pop("without_terms", False)
+        model, variant = cls.__new__(cls), inputs.pop("variant", None)
         model._build(inputs)
-        return model._variant(model._problem.family, False) if drop_terms else model
+        if variant is None:
+            return model
+        families = {family.overdispersion: family for family in model._problem.family.simpler()}
+        return model._variant(families[variant["gamma"]], variant["terms"])
 
     @classmethod
     def from_formula(cls, formula: str, data: Any, subset: Any = None, **options: Any) -> Self:
@@ -177,8 +213,10 @@ class CombinedModel(GenericLikelihoodModel):
     def _variant(self, family: Family, with_terms: bool) -> Any:
         """The same data under a simpler family, or without the normal effects."""
         design, inputs = self._problem.design, self._inputs
-        if not with_terms:
-            design, inputs = replace(design, terms=()), inputs | {"without_terms": True}
+        inputs = inputs | {"variant": {"gamma": family.overdispersion, "terms": with_terms}}
+        unused = set() if family.overdispersion or "v" in family.symbols else {"dispersion"}
+        submodels = {name: part for name, part in design.submodels.items() if name not in unused}
+        design = replace(design, terms=design.terms * with_terms, submodels=submodels)
         cls = self._classes[type(family)]
         model = cls.__new__(cls)
         model._set_up(Problem(family, design, self._problem.system if with_terms else None), inputs)
@@ -306,7 +344,11 @@ class CombinedModel(GenericLikelihoodModel):
         params, problem = self._as_vector(params), self._current
         beta = params[problem.coordinates.fixed]
         eta = self.exog @ beta + self.offset if exog is None else np.atleast_2d(exog) @ beta
-        shapes = problem.setting.shapes(params)
+        if exog is not None and problem.design.submodels:
+            raise NotImplementedError(
+                "With a dispersion or inflation formula, use the fit's predict."
+            )
+        shapes = problem.coordinates.shapes(problem.coordinates.point_of(params, "params"))
         return problem.family.mean(eta, np.zeros(eta.shape), shapes)
 
     def fit(
@@ -332,7 +374,7 @@ class CombinedModel(GenericLikelihoodModel):
             "newton", "bfgs", "lbfgs", "nm" and "powell" run that statsmodels optimiser on the
             "auto" likelihood before the usual Newton steps.
 
-            "pql" is GLIMMIX's pseudo-likelihood RSPL, for counts; "rspl", "mspl", "rmpl" and "mmpl"
+            "pql" is GLIMMIX's pseudo-likelihood RSPL; "rspl", "mspl", "rmpl" and "mmpl"
             name its variants. "moments" solves equations in the marginal mean and covariance.
         n_points : int, optional
             Points for each normal effect. By default they are added until the log-likelihood is
@@ -414,7 +456,7 @@ class CombinedModel(GenericLikelihoodModel):
         return CombinedResultsWrapper(self._results_type(bound, fit, use_t))
 
     def _reduce_fit(self, fit: Fit | None, use_t: bool, **extra: Any) -> tuple[Any, ...]:
-        inputs = storage.pack(self._inputs | {"overdispersion": self.overdispersion})
+        inputs = storage.pack(self._inputs)
         name = self._classes[self._family_type].__name__
         saved = {"format": storage.FORMAT, "class": name, "inputs": inputs, **extra}
         if fit is not None:

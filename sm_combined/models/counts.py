@@ -21,8 +21,13 @@ class PoissonGammaNormal(CombinedModel):
         arrays, the default is an intercept alone.
     formula, data : optional
         Other names for the first two arguments.
-    overdispersion : bool
-        False leaves out the gamma effect. A model without groups has no normal effect.
+    overdispersion : bool or "linear"
+        False leaves out the gamma effect, and "linear" makes the variance ``mu * (1 + k)`` (NB1). A
+        model without groups has no normal effect.
+    dispersion, inflation : str or array_like, optional
+        Formulas such as ``"~ environment"`` for the log gamma variance, and for the logit of the
+        probability of a structural zero; ``inflation="~ 1"`` is a constant one. With arrays they
+        can be a label for each row, or a design matrix.
     groups : array_like or str, optional
         Each row's group, or with arrays a table of several groupings. With a formula, a bar says
         the same.
@@ -71,7 +76,9 @@ class PoissonGammaNormal(CombinedModel):
         *,
         formula: str | None = None,
         data: Any = None,
-        overdispersion: bool = True,
+        overdispersion: bool | str = True,
+        dispersion: Any = None,
+        inflation: Any = None,
         groups: Any = None,
         exog_re: Any = None,
         re_formula: str | None = None,

@@ -22,7 +22,7 @@ class LinearMixed(CombinedModel):
     exog : DataFrame or array_like, optional
         The data of the formula, or the fixed-effect matrix.
     dispersion : str or array_like, optional
-        A residual variance for each level of a factor: ``"~ site"``, or with arrays the labels.
+        A formula for the log residual variance, such as ``"~ site"``; see `PoissonGammaNormal`.
     formula, data, groups, exog_re, re_formula, relationships, offset : optional
         As in `PoissonGammaNormal`.
     subset, missing, eval_env : optional

@@ -15,6 +15,7 @@ class _TimeModel(CombinedModel):
         formula: str | None = None,
         data: Any = None,
         overdispersion: bool = True,
+        dispersion: Any = None,
         status: Any = None,
         entry: Any = None,
         groups: Any = None,
@@ -50,7 +51,7 @@ class WeibullGammaNormal(_TimeModel):
         With arrays, the time from which each row was at risk.
     formula, data, overdispersion, groups, exog_re, re_formula, offset, exposure : optional
         As in `PoissonGammaNormal`.
-    relationships, subset, missing, eval_env : optional
+    dispersion, relationships, subset, missing, eval_env : optional
         As in `PoissonGammaNormal`.
 
     Examples

@@ -15,6 +15,7 @@ from sm_combined.arrays import Ints
 from sm_combined.design.design import Design
 from sm_combined.errors import ComparisonError, listing
 from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.methods import rule_as_used
 from sm_combined.estimation.points import Rule
 from sm_combined.inference.likelihood_ratio import restriction
 from sm_combined.results.summary import integration_shortfall
@@ -64,10 +65,8 @@ def _is_integrated(fit: Fit) -> bool:
 
 def _integration(fit: Fit) -> Rule:
     """The rule that was used, or "auto" where that was the integral to full accuracy."""
-    if fit.problem.criterion == "ep":
-        return Rule("ep")
-    is_full = fit.optimum.rule.points is None and not integration_shortfall(fit)
-    return Rule() if is_full else Rule("quad", fit.optimum.state.points)
+    rule = rule_as_used(fit)
+    return rule if rule.points or rule.method == "ep" else Rule()
 
 
 def _common_rule(fits: list[Fit]) -> Rule:

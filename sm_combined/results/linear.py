@@ -29,17 +29,21 @@ class LinearMixedResults(CombinedResults):
         Whether ``llf`` is the restricted likelihood.
     scale : float
         The residual variance; with ``dispersion``, its mean over the rows.
-    residual_variances : Series
-        The residual variance of each stratum.
     """
 
     def __init__(self, model: Any, fit: Any, use_t: bool) -> None:
         super().__init__(model, fit, use_t)
         self.reml = fit.problem.criterion == "reml"
-        self.scale = float(fit.shapes_at(fit.design.own_rows()).v.mean())
-        strata = fit.design.strata
-        labels = ["residual"] if strata is None else strata.levels
-        self.residual_variances = pd.Series(fit.shapes.v, labels, name="variance")
+        self.scale = float(np.mean(fit.shapes.v))
+
+    @property
+    def residual_variances(self) -> pd.Series:
+        """The residual variance of each level of ``dispersion``, or of each row if it has none."""
+        fit, part = self._fit, self._fit.coordinates.parts["v"]
+        if part.is_linked:
+            return pd.Series(fit.shapes.v, fit.design.index, name="variance")
+        levels = part.submodel.levels if part.submodel else ["residual"]
+        return pd.Series(fit.params[part.at], levels, name="variance")
 
     def _table(
         self, fixed: Floats, random: Any, index: Any, alpha: float, extra: float = 0.0

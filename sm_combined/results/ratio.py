@@ -12,7 +12,7 @@ from sm_combined.arrays import Floats
 from sm_combined.errors import NotEstimableError
 from sm_combined.families.base import DEFINITIONS
 from sm_combined.inference.heritability import RatioEstimate
-from sm_combined.results.text import Panel, Report, number
+from sm_combined.results.text import Panel, Report, limit_headings, number
 
 _MEANINGS = {
     "combined": "Oliveira's H2, not a share of variance",
@@ -148,6 +148,11 @@ class Ratio:
         notes = ["; ".join(f"{d}: {_MEANINGS[d]}" for d in shown) + "."]
         if fit.problem.is_gaussian:
             notes = ["A share of the variance of single records. All definitions agree here."]
+        if source.rows.trials is not None:
+            notes.append(
+                "The observed scale is that of each row's proportion, out of its own trials. The "
+                "link scale is that of the liability."
+            )
         if source.multiple > 1:
             notes.append(
                 f"The additive variance is taken as {source.multiple} times that of {self.term}."
@@ -173,7 +178,7 @@ class Ratio:
             notes.append("The time has no finite variance, so no observed-scale ratio exists.")
         if np.isnan(source.se).any():
             notes.append("A variance is at zero, so the limits are from the profile likelihood.")
-        header = ["", "estimate", "std err", f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
+        header = ["", "estimate", "std err", *limit_headings(alpha)]
         quantity = "Heritability" if self.name == "heritability" else "Intraclass correlation"
         title = f"{quantity} of {fit.design.response_name} by {self.term} ({self.definition})"
         return Report(title, [Panel(rows, "lrrrr", header)], notes)

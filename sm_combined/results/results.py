@@ -19,9 +19,11 @@ from sm_combined.design.design import NewData
 from sm_combined.design.from_arrays import matrix_rows
 from sm_combined.errors import DataError, NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.methods import MOST_STEPS
 from sm_combined.estimation.points import Rule
 from sm_combined.families.base import DEFINITIONS
 from sm_combined.inference.degrees import Degrees
+from sm_combined.inference.dropping import drop_one
 from sm_combined.inference.effects import predicted_effects
 from sm_combined.inference.heritability import (
     FAMILY_MULTIPLES,
@@ -37,8 +39,17 @@ from sm_combined.results.comparison import Comparison, compare
 from sm_combined.results.prediction import EFFECTS, choose
 from sm_combined.results.ratio import Ratio
 from sm_combined.results.summary import method_name, summarise
-from sm_combined.results.tables import blup_table, covariance_tables, fit_statistics, wald_table
+from sm_combined.results.tables import (
+    blup_table,
+    covariance_tables,
+    fit_statistics,
+    link_scale_params,
+    ratio_table,
+    wald_table,
+)
 from sm_combined.results.text import Report
+
+_SUBMODELS = ("dispersion", "inflation")
 
 
 class CombinedResults(LikelihoodModelResults):
@@ -55,8 +66,6 @@ class CombinedResults(LikelihoodModelResults):
         Why not, if not.
     at_boundary : list of str
         The parameters that are on the edge of their range.
-    gamma_variance, gamma_shape : float
-        Of the gamma effect; 0 and infinity if it vanishes or is not in the model.
     residual_scale : float
         Pseudo-likelihood's multiplier of the conditional variance; 1 unless it was freed.
     n_points : int
@@ -86,8 +95,7 @@ class CombinedResults(LikelihoodModelResults):
         self.df_resid = fit.df if by_subjects else self.nobs - self.k_fe
         self.df_model, self.cov_params_default = self.k_fe - model.k_constant, fit.cov_params.copy()
         self.df_modelwc = fit.params.size
-        self.gamma_variance, self.residual_scale = fit.shapes.k, fit.shapes.p
-        self.gamma_shape = 1 / fit.shapes.k if fit.shapes.k else np.inf
+        self.residual_scale = fit.shapes.p
         self.mle_retvals = {"converged": self.converged, "iterations": optimum.iterations}
 
     @cached_property
@@ -207,6 +215,47 @@ class CombinedResults(LikelihoodModelResults):
         """The standard errors of the fixed effects."""
         return self._fixed(self.bse)
 
+    def _by_row(self, values: Any) -> Any:
+        return pd.Series(values, self._fit.design.index) if np.ndim(values) else float(values)
+
+    def _mixing(self, name: str, reciprocal: bool) -> Any:
+        if self._fit.family.mixing != name:
+            raise AttributeError(f"This model's overdispersion is not a {name.lower()} effect.")
+        with np.errstate(divide="ignore"):
+            return self._by_row(
+                np.divide(1, self._fit.shapes.k) if reciprocal else self._fit.shapes.k
+            )
+
+    @property
+    def gamma_variance(self) -> Any:
+        """0 if there is no gamma effect; by row with ``dispersion``. For NB1, the k of 1 + k."""
+        return self._mixing("Gamma", reciprocal=False)
+
+    @property
+    def gamma_shape(self) -> Any:
+        """The reciprocal of `gamma_variance`."""
+        return self._mixing("Gamma", reciprocal=True)
+
+    @property
+    def beta_precision(self) -> Any:
+        """The sum of the beta effect's shapes; infinite if there is none, by row if it varies."""
+        return self._mixing("Beta", reciprocal=True)
+
+    @property
+    def zero_inflation(self) -> Any:
+        """The probability of a structural zero; by row if it varies."""
+        return self._by_row(self._fit.shapes.z)
+
+    @property
+    def dispersion_params(self) -> pd.Series:
+        """The coefficients of ``dispersion``, on the log scale."""
+        return link_scale_params(self._fit, "kv")
+
+    @property
+    def inflation_params(self) -> pd.Series:
+        """The coefficients of ``inflation``, on the logit scale."""
+        return link_scale_params(self._fit, "z")
+
     @property
     def weibull_shape(self) -> float:
         """The power of time in the cumulative hazard; 1 for the exponential."""
@@ -294,6 +343,35 @@ class CombinedResults(LikelihoodModelResults):
             raise ValueError(f"df must be positive, not {df!r}.")
         return wald_table(estimate, se, degrees, alpha, fit.design.exog_names)
 
+    def ratios(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Rate, odds or hazard ratios, given the random effects.
+
+        Parameters
+        ----------
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        DataFrame
+            ``ratio, lower, upper, p`` for each coefficient but the intercept.
+        """
+        link = getattr(
+            self._fit.family, "link", "identity" if self._fit.problem.is_gaussian else "log"
+        )
+        return ratio_table(self.fixed_effects(alpha=alpha), link)
+
+    def drop1(self) -> pd.DataFrame:
+        """Likelihood-ratio tests of each fixed term that no higher-order term contains.
+
+        Returns
+        -------
+        DataFrame
+            ``df, llf, aic, statistic, p`` for the model without each term. A REML fit is compared
+            by maximum likelihood. A refit that does not converge gives NaN.
+        """
+        return drop_one(self._fit, self.model._problem, MOST_STEPS)
+
     def fit_statistics(self) -> pd.Series:
         """SAS's table of fit statistics.
 
@@ -372,7 +450,16 @@ class CombinedResults(LikelihoodModelResults):
         arguments = {key: call[key] for key in ("offset", "exposure", "exog_re")}
         # An offset only rescales a time or shifts a measurement, so their ratios need none.
         with_offset = fit.family.shape_covariate(fit.design.response) is None
-        rows = fit.design.rows(NewData(call["at"], arguments, with_offset, with_strata=True))
+        rows = fit.design.rows(
+            NewData(
+                call["at"],
+                arguments,
+                with_offset,
+                _SUBMODELS,
+                definition != "latent",
+                call["trials"],
+            )
+        )
         if not rows.complete.size:
             raise DataError("at= has no rows.")
         if not rows.complete.all():
@@ -395,6 +482,7 @@ class CombinedResults(LikelihoodModelResults):
         offset: Any = None,
         exposure: Any = None,
         exog_re: Any = None,
+        trials: Any = None,
     ) -> Ratio:
         """How much of the variation is genetic.
 
@@ -405,7 +493,8 @@ class CombinedResults(LikelihoodModelResults):
             needed unless there is one term, or just one with relationships.
         definition : {"combined", "observed", "narrow", "latent"}
             Oliveira's H2; the share of the observed variance between genetic groups; its additive
-            part, which belongs in the breeder's equation; or the share on the link scale.
+            part, which belongs in the breeder's equation; or the share on the link scale, which
+            for proportions is also called "liability".
         design : {"half_sib", "full_sib"}, optional
             The term is a family effect, whose variance is a quarter or half of the additive one.
             The result is then the narrow-sense value, unless the definition is "latent".
@@ -418,6 +507,8 @@ class CombinedResults(LikelihoodModelResults):
             population, or the recorded ones, with their mean diagonal (near 2 for inbred lines).
         offset, exposure, exog_re : array_like, optional
             For the rows of ``at``, if the model was given them as arrays.
+        trials : array_like, optional
+            For new rows of proportions that lack the response, where their variance matters.
 
         Returns
         -------
@@ -430,6 +521,7 @@ class CombinedResults(LikelihoodModelResults):
             variance of a time and that does not exist.
         """
         call = dict(locals())
+        definition = "latent" if definition == "liability" else definition
         choose("definition", definition, DEFINITIONS)
         choose("design", design, tuple(FAMILY_MULTIPLES))
         if genetic is None and len(self._fit.design.terms) > 1:
@@ -457,6 +549,7 @@ class CombinedResults(LikelihoodModelResults):
         offset: Any = None,
         exposure: Any = None,
         exog_re: Any = None,
+        trials: Any = None,
     ) -> Ratio:
         """The correlation of two outcomes with the same group and covariates.
 
@@ -465,7 +558,7 @@ class CombinedResults(LikelihoodModelResults):
         term : str or list of str, optional
             The groupings that the two share, and so also any that those are nested in. By default
             they share all.
-        at, ci, population, offset, exposure, exog_re
+        at, ci, population, offset, exposure, exog_re, trials
             As in `heritability`.
         definition : {"observed", "latent"}
             Of the outcomes themselves, or on the link scale.
@@ -517,6 +610,7 @@ class CombinedResults(LikelihoodModelResults):
         exposure: Any = None,
         groups: Any = None,
         exog_re: Any = None,
+        trials: Any = None,
     ) -> Any:
         """Predict for the fitted rows or for new ones.
 
@@ -537,6 +631,8 @@ class CombinedResults(LikelihoodModelResults):
             The times of a survival curve; the shares of quantiles, by default the median.
         offset, exposure, groups, exog_re : array_like, optional
             For the new rows, if the model was given them as arrays.
+        trials : array_like, optional
+            For new rows of proportions that lack the response, where their variance matters.
 
         Returns
         -------
@@ -545,10 +641,17 @@ class CombinedResults(LikelihoodModelResults):
         """
         choose("effects", effects, EFFECTS)
         arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
+        is_time = hasattr(self._fit.family, "survival")
         new = NewData(
             exog,
             arguments,
-            with_strata=which == "variance",
+            submodels=()
+            if which == "linear"
+            else ("inflation",)
+            if which == "mean" and not is_time
+            else _SUBMODELS,
+            with_trials=which == "variance",
+            trials=trials,
             groups="known" if effects == "conditional" else "ignored",
         )
         design = self._fit.design
@@ -566,6 +669,7 @@ class CombinedResults(LikelihoodModelResults):
         exposure: Any = None,
         groups: Any = None,
         exog_re: Any = None,
+        trials: Any = None,
     ) -> Any:
         """Draw new responses from the fitted model.
 
@@ -575,7 +679,7 @@ class CombinedResults(LikelihoodModelResults):
             How many sets to draw. The default is one, as a Series.
         seed : int or numpy.random.Generator, optional
             For reproducible draws.
-        exog, offset, exposure, groups, exog_re : optional
+        exog, offset, exposure, groups, exog_re, trials : optional
             New rows, as in `predict`. Their groups may be new too.
         effects : {"population", "conditional", "typical"}
             Draw new normal effects for each group, keep the predicted ones, or put them at zero.
@@ -583,7 +687,8 @@ class CombinedResults(LikelihoodModelResults):
         Returns
         -------
         Series, DataFrame or ndarray
-            A column for each set. Times are not censored, and exceed any delayed entry.
+            A column for each set. Proportions are given as successes. Times are not censored, and
+            exceed any delayed entry.
         """
         choose("effects", effects, EFFECTS)
         if nsim is not None and not (isinstance(nsim, int | np.integer) and nsim > 0):
@@ -591,7 +696,11 @@ class CombinedResults(LikelihoodModelResults):
         arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
         use = {"population": "new", "conditional": "known", "typical": "ignored"}[effects]
         design = self._fit.design
-        rows = design.rows(NewData(exog, arguments, with_strata=True, groups=use))
+        rows = design.rows(
+            NewData(
+                exog, arguments, submodels=_SUBMODELS, with_trials=True, trials=trials, groups=use
+            )
+        )
         like = design.response if exog is None else None
         draws = pd.DataFrame(
             prediction.simulate(self._fit, rows, like, effects, nsim or 1, seed), rows.index

@@ -10,16 +10,17 @@ import pandas as pd
 
 from sm_combined.arrays import Floats
 from sm_combined.estimation.fit import Fit
-from sm_combined.estimation.points import accuracy_goal
 from sm_combined.inference.dispersion import underdispersion
 from sm_combined.results.tables import fit_statistics
-from sm_combined.results.text import Panel, Report, number, probability
+from sm_combined.results.text import Panel, Report, limit_headings, number, probability
+
+_RECIPROCALS = {"gamma_variance": "gamma_shape (1/variance)", "beta_dispersion": "beta_precision"}
 
 
 def integration_shortfall(fit: Fit) -> str | None:
     """What to tell the user if the rule that we chose is less accurate than we promise."""
     error, points = fit.optimum.integration_error, fit.optimum.state.points
-    if not error > accuracy_goal(fit.llf) + fit.problem.rounding_error or fit.optimum.failure:
+    if not fit.falls_short or fit.optimum.failure:
         return None
     distance = f"about {error:.1g} from" if np.isfinite(error) else "an unknown distance from"
     advice = ' Pass method="quad" to spend more.' if fit.optimum.rule.method == "auto" else ""
@@ -49,6 +50,8 @@ def _overview(fit: Fit, response: str, df_method: str) -> Panel:
         fit.problem.criterion == "reml",
     )
     left = {"Dep. Variable": response, "Model": fit.code, "Method": "REML" if restricted else "ML"}
+    if hasattr(fit.family, "link"):
+        left["Link"] = fit.family.link
     has_likelihood = fit.optimum.rule.has_likelihood
     if not has_likelihood or not fit.problem.is_gaussian:
         left["Integration" if has_likelihood else "Method"] = method_name(fit)
@@ -80,7 +83,8 @@ def _overview(fit: Fit, response: str, df_method: str) -> Panel:
     return Panel(rows, "lrlr")
 
 
-def _fixed_effects(table: pd.DataFrame, ends: list[str]) -> Panel:
+def coefficient_panel(table: pd.DataFrame, alpha: float) -> Panel:
+    """A `wald_table` as text."""
     use_t = not np.isinf(table["df"]).all()
     letter = "t" if use_t else "z"
     rows = [
@@ -96,20 +100,28 @@ def _fixed_effects(table: pd.DataFrame, ends: list[str]) -> Panel:
         ]
         for name, estimate, se, df, t, p, lower, upper in table.itertuples()
     ]
-    header = ["", "coef", "std err", *["DF"] * int(use_t), letter, f"P>|{letter}|", *ends]
+    header = [
+        "",
+        "coef",
+        "std err",
+        *["DF"] * int(use_t),
+        letter,
+        f"P>|{letter}|",
+        *limit_headings(alpha),
+    ]
     return Panel(rows, "l" + "r" * (len(header) - 1), header)
 
 
-def _variance_parts(fit: Fit, limits: Floats, ends: list[str]) -> Panel:
+def _variance_parts(fit: Fit, limits: Floats, alpha: float) -> Panel:
     rows = []
     for i in range(fit.coordinates.fixed.stop, fit.params.size):
         name, estimate, se = fit.coordinates.names[i], fit.params[i], fit.standard_errors[i]
         rows.append([name, *map(number, (estimate, se, *limits[i]))])
-        if name == "gamma_variance" and fit.coordinates.is_bounded[i]:
+        if name in _RECIPROCALS and fit.coordinates.is_bounded[i]:
             with np.errstate(divide="ignore"):
                 shape = (1 / estimate, se / estimate**2, *(1 / limits[i, ::-1]))
-            rows.append(["gamma_shape (1/variance)", *map(number, shape)])
-    return Panel(rows, "lrrrr", ["", "estimate", "std err", *ends])
+            rows.append([_RECIPROCALS[name], *map(number, shape)])
+    return Panel(rows, "lrrrr", ["", "estimate", "std err", *limit_headings(alpha)])
 
 
 def _notes(fit: Fit) -> Iterator[str]:
@@ -134,12 +146,15 @@ def _notes(fit: Fit) -> Iterator[str]:
             "variance. This fit cannot go below Poisson, so it understates heritability and the "
             "ICC. With a gamma effect, fit(method='moments') can."
         )
-    negative = [*fit.negative_terms, *["the gamma effect"] * (fit.shapes.k < 0)]
+    negative = [*fit.negative_terms, *["the gamma effect"] * fit.has_negative_gamma]
     if negative:
         yield (
             f"The variance component of {' and of '.join(negative)} is negative. No such effect "
             "exists, so the fit describes moments only: means, variances and correlations."
         )
+    trials = fit.design.response.trials
+    if trials is not None and trials.max() == 1:
+        yield "With one trial in every row a beta effect is not identified, so the model has none."
     if fit.problem.criterion == "moments":
         yield "Standard errors come from the jackknife, leaving out one group at a time."
         if "r" in fit.family.symbols:
@@ -166,8 +181,7 @@ def summarise(
     df_method: str,
 ) -> Report:
     """Lay out the overview, the fixed effects, the variance parts and the notes."""
-    ends = [f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
     overview = _overview(fit, response, df_method)
-    panels = [overview, _fixed_effects(fixed, ends), _variance_parts(fit, limits, ends)]
+    panels = [overview, coefficient_panel(fixed, alpha), _variance_parts(fit, limits, alpha)]
     title = title or f"{fit.family.title(bool(fit.design.terms))} Model Results"
     return Report(title, panels, list(_notes(fit)))

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats
+from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.effects import predicted_effects
 from sm_combined.inference.limits import critical_value, two_sided_p
@@ -20,6 +21,32 @@ def wald_table(
         t, reach = estimate / se, critical_value(alpha, df) * se
     columns = {"estimate": estimate, "se": se, "df": df, "t": t, "p": two_sided_p(t, df)}
     return pd.DataFrame(columns | {"lower": estimate - reach, "upper": estimate + reach}, index)
+
+
+def ratio_table(fixed: pd.DataFrame, link: str) -> pd.DataFrame:
+    """``ratio, lower, upper, p``: a `wald_table` without its intercept, exponentiated."""
+    if link not in ("log", "logit"):
+        raise NotEstimableError(f"Under the {link} link a coefficient is not the log of a ratio.")
+    table = fixed.drop(index=["Intercept", "const"], errors="ignore")
+    with np.errstate(over="ignore"):
+        ratios = np.exp(table[["estimate", "lower", "upper"]])
+    return ratios.rename(columns={"estimate": "ratio"}).assign(p=table["p"])
+
+
+def link_scale_params(fit: Fit, symbols: str) -> pd.Series:
+    """The coefficients of the formula of whichever of these shapes the model has."""
+    part = next((part for symbol, part in fit.coordinates.parts.items() if symbol in symbols), None)
+    if part is None:
+        raise AttributeError("The model has no such part.")
+    values = fit.params[part.at] if part.is_linked else part.link(fit.params[part.at])
+    if part.submodel is None:
+        return pd.Series(values, ["Intercept"])
+    if not part.is_linked:
+        with np.errstate(invalid="ignore"):
+            values = np.where(
+                part.submodel.transform == 0, 0, part.submodel.transform * values
+            ).sum(axis=1)
+    return pd.Series(values, part.submodel.column_names)
 
 
 def blup_table(fit: Fit, position: int) -> pd.DataFrame:

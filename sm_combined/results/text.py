@@ -35,6 +35,11 @@ def number(value: float) -> str:
     return f"{value:#.4g}" if 1e-3 <= abs(value) < 0.1 else f"{value:.3e}"
 
 
+def limit_headings(alpha: float) -> list[str]:
+    """As in statsmodels."""
+    return [f"[{alpha / 2:g}", f"{1 - alpha / 2:g}]"]
+
+
 def probability(value: float) -> str:
     """A p-value."""
     return "." if np.isnan(value) else "<0.0001" if value < 1e-4 else f"{value:.4f}"

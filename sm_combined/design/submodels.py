@@ -1,0 +1,62 @@
+"""Designs for a dispersion or an inflation that varies from row to row."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Floats
+from sm_combined.design.columns import name_rows
+from sm_combined.design.terms import require_independent
+from sm_combined.errors import DataError, FormulaError
+from sm_combined.linalg.whitening import invert_triangular
+
+
+@dataclass(frozen=True)
+class Submodel:
+    """A linear model on a link scale, or a value for each level where that is the same thing.
+
+    Values by level can be zero, which the link scale cannot reach. ``matrix`` is the formula's
+    matrix times ``transform``: the indicators of the levels, or else orthonormal columns.
+    """
+
+    matrix: Floats
+    transform: Floats
+    column_names: tuple[str, ...]
+    levels: tuple[str, ...] | None
+
+    def encode(self, raw: Floats, index: pd.Index) -> Floats:
+        """The ``matrix`` of new rows."""
+        matrix = raw @ self.transform
+        if self.levels is None:
+            return matrix
+        between = ((abs(matrix - np.rint(matrix)) > 1e-6) | (matrix < -0.5)).any(axis=1)
+        if between.any():
+            raise DataError(
+                "The fit has no dispersion or inflation for the values in "
+                f"{name_rows(index, np.asarray(between))}."
+            )
+        return np.rint(matrix)
+
+
+def submodel(
+    what: str, raw: Floats, names: Sequence[str], label: Callable[[int], str]
+) -> Submodel | None:
+    """None if it is a constant. ``label`` names the level of the row at a position."""
+    if not raw.shape[1]:
+        raise FormulaError(f"The {what} formula has no terms. Write '~ 1' for a constant.")
+    factor = require_independent(raw, names, f"terms of {what}")
+    codes, distinct = pd.factorize(raw @ np.sqrt(np.arange(2, raw.shape[1] + 2) + np.pi))
+    if distinct.size > raw.shape[1]:
+        whiten = invert_triangular(factor)
+        return Submodel(raw @ whiten, whiten, tuple(names), None)
+    if distinct.size == 1:
+        return None
+    firsts = np.unique(codes, return_index=True)[1]
+    firsts = firsts[np.lexsort(raw[firsts].T)]
+    transform = np.linalg.inv(raw[firsts])
+    levels = tuple(label(int(first)) for first in firsts)
+    return Submodel(np.rint(raw @ transform), np.asarray(transform, float), tuple(names), levels)

@@ -1,0 +1,87 @@
+"""The logit and probit links, through the log of the success probability p."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+from scipy import special
+
+from sm_combined.arrays import Floats
+from sm_combined.families.derivatives import Table, keys
+from sm_combined.families.gamma import gamma_term
+
+
+class Link(ABC):
+    """A symmetric link: the failure probability at eta is the success probability at -eta."""
+
+    #: Of the liability whose crossing of a threshold is a success.
+    latent_variance: float
+
+    @abstractmethod
+    def probability(self, eta: np.ndarray) -> np.ndarray:
+        """p, for a real or complex predictor."""
+
+    @abstractmethod
+    def predictor(self, p: Floats) -> Floats:
+        """The inverse of `probability`."""
+
+    @abstractmethod
+    def binomial(self, eta: Floats, successes: Floats, failures: Floats, order: int) -> Table:
+        """The table of ``successes log(p) + failures log(1 - p)``."""
+
+    def log_probabilities(self, eta: Floats, order: int) -> tuple[Table, Table]:
+        """The tables of ``log(p)`` and ``log(1 - p)``."""
+        ones = np.ones(eta.shape[1])
+        return self.binomial(eta, ones, 0 * ones, order), self.binomial(eta, 0 * ones, ones, order)
+
+
+class Logit(Link):
+    """Log odds."""
+
+    latent_variance = np.pi**2 / 3
+
+    def probability(self, eta: np.ndarray) -> np.ndarray:
+        return 1 / (1 + np.exp(-eta)) if np.iscomplexobj(eta) else special.expit(eta)
+
+    def predictor(self, p: Floats) -> Floats:
+        return special.logit(p)
+
+    def binomial(self, eta: Floats, successes: Floats, failures: Floats, order: int) -> Table:
+        # y eta - n log(1 + exp(eta)) is the gamma term at k = 1.
+        return gamma_term(eta, successes, 1.0, order, False, failures)
+
+
+def _log_normal_cdf(x: Floats, order: int) -> list[Floats]:
+    found = [special.log_ndtr(x)]
+    if order >= 2:
+        ratio = np.sqrt(2 / np.pi) / special.erfcx(-x / np.sqrt(2))
+        second = -ratio * (x + ratio)
+        found += [ratio, second]
+    if order == 4:
+        third = -second * (x + 2 * ratio) - ratio
+        found += [third, -third * (x + 2 * ratio) - 2 * second * (1 + second)]
+    return found
+
+
+class Probit(Link):
+    """The normal quantile."""
+
+    latent_variance = 1.0
+
+    def probability(self, eta: np.ndarray) -> np.ndarray:
+        return special.ndtr(eta)
+
+    def predictor(self, p: Floats) -> Floats:
+        return special.ndtri(p)
+
+    def binomial(self, eta: Floats, successes: Floats, failures: Floats, order: int) -> Table:
+        table = {name: np.zeros(eta.shape) for name in keys(order, "")}
+        for sign, counts in ((1, successes), (-1, failures)):
+            rows = np.flatnonzero(counts)
+            for n, part in enumerate(_log_normal_cdf(sign * eta.take(rows, axis=1), order)):
+                table["e" * n][:, rows] += sign**n * counts[rows] * part
+        return table
+
+
+LINKS = {"logit": Logit(), "probit": Probit()}

@@ -1,0 +1,216 @@
+"""Proportions: ``Y | b, theta ~ Binomial(n, theta)``, with theta beta of mean p(eta).
+
+With k the reciprocal of the beta precision, q = 1 - p and c the sum of `rising`::
+
+    l = log C(n, y) + y log p + (n - y) log q + c(y, k/p) + c(n - y, k/q) - c(n, k)
+
+Moments are those of Y / n. With P = p(eta + b) and the correlation ``rho = k / (1 + k)``::
+
+    V = Var(P) + E[P (1 - P)] (1 + (n - 1) rho) / n
+
+If P has the Hermite coefficients a_j in b, a genetic part g of its variance s explains
+``sum_j a_j^2 (g/s)^j`` of Var(P) (Mehler's formula), and the first term is the additive part.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg, special
+
+from sm_combined.arrays import Floats, Ints
+from sm_combined.families.base import Density, Family, Guess, Response, Shapes
+from sm_combined.families.derivatives import Table
+from sm_combined.families.links import LINKS, Link
+from sm_combined.families.rising import rising_constants, rising_over
+
+_MOST_CELLS = 10**6
+
+
+@dataclass(frozen=True)
+class Proportions(Response):
+    """Successes and failures; every row has at least one trial."""
+
+    successes: Floats
+    failures: Floats
+
+    def take(self, rows: Ints) -> Proportions:
+        return Proportions(self.successes[rows], self.failures[rows])
+
+    def as_matrix(self) -> Floats:
+        return np.column_stack([self.successes, self.failures])
+
+    @property
+    def trials(self) -> Floats:
+        return self.successes + self.failures
+
+    @property
+    def recorded(self) -> Floats:
+        return self.successes / self.trials
+
+    @property
+    def exact(self) -> Floats:
+        return self.recorded
+
+    @property
+    def drift(self) -> Floats:
+        return 1.0 * (self.failures == 0) - (self.successes == 0)
+
+    def tally(self) -> dict[str, int]:
+        return {"Successes": int(self.successes.sum()), "Trials": int(self.trials.sum())}
+
+
+class _ProportionDensity(Density):
+    def __init__(self, response: Proportions, link: Link, with_beta: bool) -> None:
+        self._counts, self._trials = (response.successes, response.failures), response.trials
+        self._link, self._with_beta = link, with_beta
+        self._log_ways = np.zeros(self._trials.size)
+        if self._trials.max() > 1:
+            self._log_ways -= np.log1p(self._trials) + special.betaln(
+                *(1 + y for y in self._counts)
+            )
+
+    def terms(self, eta: Floats, shapes: Shapes, order: int, symbols: str) -> Table:
+        table = self._link.binomial(eta, *self._counts, order)
+        if self._with_beta:
+            for y, log_p in zip(
+                self._counts, self._link.log_probabilities(eta, order), strict=True
+            ):
+                for name, part in rising_over(y, shapes.k, log_p, order, "k" in symbols).items():
+                    table[name] = table.get(name, 0) + part
+        return table
+
+    def constants(self, shapes: Shapes, symbols: str) -> Table:
+        if not self._with_beta:
+            return {"": self._log_ways}
+        table = {
+            n: -part for n, part in rising_constants(self._trials, shapes.k, "k" in symbols).items()
+        }
+        return table | {"": table[""] + self._log_ways}
+
+
+@cache
+def _hermite(points: int) -> tuple[Floats, Floats]:
+    """Nodes, and the matrix that takes values there to orthonormal Hermite coefficients."""
+    nodes, vectors = linalg.eigh_tridiagonal(np.zeros(points), np.sqrt(np.arange(1.0, points)))
+    return nodes, (vectors * vectors[0]).T
+
+
+class _Spread(NamedTuple):
+    """Of the success probability P, over the normal effects."""
+
+    mean: Floats
+    bernoulli: Floats  # E[P] (1 - E[P])
+    variance: Floats
+    genetic: Floats
+    additive: Floats
+
+
+@dataclass(frozen=True)
+class Binomial(Family[Proportions]):
+    """Successes out of ``shapes.n`` trials."""
+
+    link: str = "logit"
+
+    name = "Binomial"
+    quiet_rows = "no successes"
+    mixing = "Beta"
+
+    def parameter_name(self, symbol: str) -> str:
+        return "beta_dispersion" if symbol == "k" else super().parameter_name(symbol)
+
+    def density(self, response: Proportions, centre: Floats) -> Density:
+        return _ProportionDensity(response, LINKS[self.link], self.overdispersion)
+
+    def _working(self, response: Proportions, eta: Floats) -> tuple[Floats, Floats]:
+        """The score and the expected information of each row."""
+        log_p, log_q = LINKS[self.link].log_probabilities(np.clip(eta, -30, 30)[None], 2)
+        up, down = log_p["e"][0], log_q["e"][0]
+        information = np.maximum(-response.trials * up * down, 1e-100)
+        return response.successes * up + response.failures * down, information
+
+    def linearise(self, response: Proportions, eta: Floats) -> tuple[Floats, Floats]:
+        score, information = self._working(response, eta)
+        return eta + score / information, 1 / information
+
+    def crude_predictor(self, response: Proportions) -> Floats:
+        return LINKS[self.link].predictor((response.successes + 0.5) / (response.trials + 1))
+
+    def guess(self, response: Proportions, centre: Floats, eta: Floats, groups: Ints) -> Guess:
+        link, trials, sizes = LINKS[self.link], response.trials, np.bincount(groups)
+        totals = np.bincount(groups, trials)
+        seen, expected = (
+            (np.bincount(groups, counts) + 0.5) / (totals + 1)
+            for counts in (response.successes, trials * link.probability(eta))
+        )
+        effects, k = link.predictor(seen) - link.predictor(expected), 0.0
+        score, information = self._working(response, eta + effects[groups])
+        if self.overdispersion:
+            spare = trials.size / max(trials.size - sizes.size, 1)
+            excess = np.minimum(score**2 / information, 25 * trials).mean() * spare - 1
+            k = float(np.clip(excess, 0.1, (trials.mean() - 1) / 2 + 0.1) / trials.mean())
+        noise = (1 + k * totals / sizes) / (np.bincount(groups, information) + 0.1)
+        return Guess(Shapes(k=k), effects, noise)
+
+    def rounding_error(self, response: Proportions) -> float:
+        return float(1e-15 * np.linalg.norm(response.trials) * np.log(response.trials.max() + 1))
+
+    def _spread(self, eta: Floats, s: Floats, g: Floats) -> _Spread:
+        # By symmetry work where P is small, and so keeps its digits. A negative s, from a fit
+        # without bounds, continues the series in s, which is an integral along the imaginary axis.
+        link, negative = LINKS[self.link], s.min(initial=0) < 0
+        points = (
+            8 if negative else int(min(24 + 50 * s.max(initial=0) / link.latent_variance, 1500))
+        )
+        nodes, transform = _hermite(points + -points % 8)
+        sd, share = np.emath.sqrt(s), np.divide(g, s, np.zeros(s.shape), where=s != 0)
+        out, size = np.empty((4, eta.size)), _MOST_CELLS // points
+        for start in range(0, eta.size, size):
+            rows = slice(start, start + size)
+            coefficients = (
+                link.probability(np.outer(sd[rows], nodes) - abs(eta[rows, None])) @ transform
+            )
+            squares, genetic = np.real(coefficients[:, 1:] ** 2).T, 0.0
+            for square in squares[::-1]:
+                genetic = (genetic + square) * share[rows]
+            out[:, rows] = (
+                coefficients[:, 0].real,
+                squares.sum(axis=0),
+                genetic,
+                squares[0] * share[rows],
+            )
+        low = out[0]
+        return _Spread(np.where(eta > 0, 1 - low, low), low * (1 - low), *out[1:] * (s != 0))
+
+    def _total(self, spread: _Spread, shapes: Shapes) -> Floats:
+        inflation = shapes.p * (1 + (shapes.n - 1) * shapes.k / (1 + shapes.k))
+        return spread.variance + (spread.bernoulli - spread.variance) * inflation / shapes.n
+
+    def mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        return self._spread(eta, s, s).mean if s.any() else LINKS[self.link].probability(eta)
+
+    def variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        return self._total(self._spread(eta, s, s), shapes)
+
+    def share(self, definition: str, eta: Floats, s: Floats, g: Floats, shapes: Shapes) -> Floats:
+        if definition == "latent":
+            return g / (s + LINKS[self.link].latent_variance)
+        spread = self._spread(eta, s, g)
+        if definition == "combined":
+            return np.where(
+                g == 0, 0, 1 - self.variance(eta, s - g, shapes) / self._total(spread, shapes)
+            )
+        explained = spread.genetic if definition == "observed" else spread.additive
+        return explained / self._total(spread, shapes)
+
+    def draw(
+        self, rng: np.random.Generator, eta: Floats, shapes: Shapes, like: Proportions | None
+    ) -> np.ndarray:
+        p = LINKS[self.link].probability(eta)
+        if np.any(shapes.k):
+            precision = 1 / np.maximum(shapes.k, 1e-15)
+            p = rng.beta(np.maximum(p * precision, 1e-300), np.maximum((1 - p) * precision, 1e-300))
+        return rng.binomial(np.asarray(shapes.n, np.int64), p)

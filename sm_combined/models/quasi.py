@@ -1,0 +1,125 @@
+"""Quasi-likelihood for counts and proportions, fitted by statsmodels' own GLM."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from statsmodels.genmod import families
+from statsmodels.genmod.generalized_linear_model import GLM
+from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparationWarning
+
+from sm_combined.errors import DataError, FormulaError
+from sm_combined.estimation.convergence import diagnose_separation
+from sm_combined.models.counts import PoissonGammaNormal
+from sm_combined.models.proportions import BinomialBetaNormal
+from sm_combined.results.prediction import choose
+from sm_combined.results.quasi import QuasiResults
+
+
+class QuasiGLM:
+    """A binomial or Poisson GLM whose variance is multiplied by a dispersion.
+
+    Parameters
+    ----------
+    formula : str
+        Without random terms. A binomial response is ``cbind(successes, failures)`` or 0 and 1.
+    data : DataFrame
+        The columns that the formula names.
+    family : {"binomial", "poisson"}
+        Proportions, or counts with the log link.
+    **options
+        ``link``, ``offset``, ``exposure``, ``subset``, ``missing`` and ``eval_env``, as in
+        `BinomialBetaNormal` and `PoissonGammaNormal`.
+
+    Notes
+    -----
+    statsmodels' ``GLM.fit(scale="X2")`` gives a wrong dispersion for a two-column binomial
+    response. It is right for proportions with the trials as ``var_weights``, which is what is
+    fitted here.
+
+    Examples
+    --------
+    >>> from sm_combined import QuasiGLM, datasets
+    >>> formula = "cbind(germinated, seeds - germinated) ~ variety * extract"
+    >>> fit = QuasiGLM(formula, datasets.load_orobanche(), "binomial").fit()
+    >>> round(float(fit.pearson_dispersion), 4)
+    1.8618
+    """
+
+    def __init__(self, formula: str, data: Any, family: str, **options: Any) -> None:
+        choose("family", family, ("binomial", "poisson"))
+        if stray := options.keys() - {
+            "link",
+            "offset",
+            "exposure",
+            "subset",
+            "missing",
+            "eval_env",
+        }:
+            raise TypeError(f"QuasiGLM takes no {stray.pop()}=.")
+        cls = BinomialBetaNormal if family == "binomial" else PoissonGammaNormal
+        self._problem = cls.from_formula(formula, data, overdispersion=False, **options)._problem
+        if self._problem.design.terms:
+            raise FormulaError(
+                f"QuasiGLM has no random terms. {cls.__name__} has, and its fit(method='pql', "
+                "residual_scale=True) frees the dispersion."
+            )
+        link = (
+            families.links.Probit() if options.get("link") == "probit" else families.links.Logit()
+        )
+        self._family = families.Binomial(link) if family == "binomial" else families.Poisson()
+
+    def _glm(self, columns: np.ndarray) -> GLM:
+        design = self._problem.design
+        endog = pd.Series(design.response.recorded, design.index, name=design.response_name)
+        exog = pd.DataFrame(design.exog, design.index, design.exog_names).iloc[:, columns]
+        offset = design.offset if design.offset.any() else None
+        return GLM(endog, exog, self._family, offset=offset, var_weights=design.response.trials)
+
+    def _deviance(self, columns: np.ndarray) -> float:
+        design = self._problem.design
+        if columns.size:
+            return _quietly(self._glm(columns)).deviance
+        weights = 1.0 if design.response.trials is None else design.response.trials
+        return self._family.deviance(
+            design.response.recorded, self._family.fitted(design.offset), weights
+        )
+
+    def fit(self, scale: str | float = "pearson") -> QuasiResults:
+        """Fit by iteratively reweighted least squares.
+
+        Parameters
+        ----------
+        scale : {"pearson", "deviance", 1}
+            The dispersion of the standard errors. 1 is the plain binomial or Poisson model.
+
+        Returns
+        -------
+        QuasiResults
+        """
+        choose("scale", scale, ("pearson", "deviance", 1))
+        problem, design, is_fixed = self._problem, self._problem.design, scale == 1
+        if not is_fixed and len(design.index) == len(design.exog_names):
+            raise DataError(
+                "No degrees of freedom are left to estimate a dispersion. Pass scale=1."
+            )
+        if problem.separation is not None:
+            warnings.warn(diagnose_separation(problem), ConvergenceWarning, stacklevel=2)
+        model = self._glm(np.arange(len(design.exog_names)))
+        glm = _quietly(
+            model, scale={"pearson": "X2", "deviance": "dev", 1: 1.0}[scale], use_t=not is_fixed
+        )
+        # statsmodels weights the log-likelihood of a proportion, which is not the binomial one.
+        point = problem.coordinates.point_of(glm.params.to_numpy(), "The estimates")
+        llf = problem.values(point, 1).value
+        return QuasiResults(glm, design, "fixed" if is_fixed else str(scale), self._deviance, llf)
+
+
+def _quietly(model: GLM, **options: Any) -> Any:
+    """A saturated model is no fault, and separation has been named already."""
+    with warnings.catch_warnings(), np.errstate(divide="ignore", invalid="ignore"):
+        warnings.simplefilter("ignore", PerfectSeparationWarning)
+        return model.fit(tol=1e-11, **options)

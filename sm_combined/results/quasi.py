@@ -1,0 +1,208 @@
+"""The results of a quasi-likelihood fit: statsmodels' own, and the tables that R users expect."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from sm_combined.design.design import Design, NewData
+from sm_combined.errors import NotEstimableError
+from sm_combined.inference.dropping import droppable
+from sm_combined.results.prediction import choose
+from sm_combined.results.summary import coefficient_panel
+from sm_combined.results.tables import ratio_table, wald_table
+from sm_combined.results.text import Panel, Report, number, probability
+
+
+class QuasiResults:
+    """What ``QuasiGLM.fit()`` returns. Any other attribute is that of ``glm``.
+
+    Attributes
+    ----------
+    glm : statsmodels GLMResults
+        The fit itself, with ``params``, ``bse``, ``conf_int()``, ``deviance``, ``null_deviance``,
+        ``resid_pearson``, ``resid_deviance`` and the rest.
+    pearson_dispersion, deviance_dispersion : float
+        Pearson's chi-square and the deviance, each over the residual degrees of freedom.
+    scale : float
+        The dispersion that the standard errors use.
+    llf, aic, bic : float
+        NaN unless the scale is fixed at 1.
+    """
+
+    def __init__(
+        self, glm: Any, design: Design, scale: str, refit: Callable[[np.ndarray], Any], llf: float
+    ) -> None:
+        self.glm, self._design, self._kind, self._refit = glm, design, scale, refit
+        df = glm.df_resid or np.nan
+        self.pearson_dispersion, self.deviance_dispersion = glm.pearson_chi2 / df, glm.deviance / df
+        self.llf, count = llf if scale == "fixed" else np.nan, len(glm.params)
+        self.aic, self.bic = 2 * (count - self.llf), count * np.log(glm.nobs) - 2 * self.llf
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "glm":
+            raise AttributeError(name)
+        return getattr(self.glm, name)
+
+    def fixed_effects(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The table of coefficients, with t on the residual degrees of freedom unless scale is 1.
+
+        Parameters
+        ----------
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        DataFrame
+            ``estimate, se, df, t, p, lower, upper``.
+        """
+        glm = self.glm
+        df = glm.df_resid if glm.use_t else np.inf
+        return wald_table(glm.params.to_numpy(), glm.bse.to_numpy(), df, alpha, glm.params.index)
+
+    def ratios(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Odds ratios under the logit link, or rate ratios.
+
+        Parameters
+        ----------
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        DataFrame
+            ``ratio, lower, upper, p`` for each coefficient but the intercept.
+        """
+        return ratio_table(self.fixed_effects(alpha), type(self.glm.family.link).__name__.lower())
+
+    def goodness_of_fit(self) -> float:
+        """The p-value of the deviance as a chi-square, against a dispersion of 1.
+
+        Returns
+        -------
+        float
+
+        Raises
+        ------
+        NotEstimableError
+            If most expected counts are below 2, as with 0/1 data, where that law does not hold.
+        """
+        mean, trials = self.glm.mu, self._design.response.trials
+        expected = mean if trials is None else trials * np.minimum(mean, 1 - mean)
+        if not self.glm.df_resid or np.median(expected) < 2:
+            raise NotEstimableError(
+                "The deviance is no test of fit here: the expected counts are too small, or no "
+                "degrees of freedom are left."
+            )
+        return float(special.chdtrc(self.glm.df_resid, self.glm.deviance))
+
+    def _tests(self, table: pd.DataFrame, change: pd.Series, divisor: str) -> pd.DataFrame:
+        if self._kind == "fixed":
+            return table.assign(statistic=change, p=special.chdtrc(table["df"], change))
+        statistic = change / table["df"] / getattr(self, divisor)
+        table = table.assign(
+            F=statistic, p=special.fdtrc(table["df"], self.glm.df_resid, statistic)
+        )
+        return table.rename_axis(columns=f"F on the {divisor.replace('_', ' ')}")
+
+    def deviance_table(self) -> pd.DataFrame:
+        """The analysis of deviance, adding the terms in order.
+
+        Returns
+        -------
+        DataFrame
+            ``df, deviance, df_resid, resid_deviance``, then ``F`` and ``p``. As in R's ``anova``, F
+            is over the Pearson dispersion. With the scale fixed, it is a chi-square ``statistic``.
+        """
+        design, rows = self._design, {}
+        terms = {n: at for n, at in design.fixed_terms.items() if design.encoder.variables(n)}
+        kept = np.ones(len(design.exog_names), bool)
+        for at in terms.values():
+            kept[at] = False
+        for name, at in {"<null>": slice(0), **terms}.items():
+            kept[at] = True
+            rows[name] = len(design.index) - kept.sum(), self._refit(np.flatnonzero(kept))
+        table = pd.DataFrame(rows, index=["df_resid", "resid_deviance"]).T
+        table = pd.concat([-table.diff().set_axis(["df", "deviance"], axis=1), table], axis=1)
+        return self._tests(table, table["deviance"].clip(0), "pearson_dispersion")
+
+    def drop1(self) -> pd.DataFrame:
+        """Refit without each term that no higher-order term contains.
+
+        Returns
+        -------
+        DataFrame
+            ``df`` and the ``deviance`` without the term, then ``F`` and ``p``. As in R's ``drop1``,
+            F is over the deviance dispersion. With the scale fixed, it is a chi-square
+            ``statistic``.
+        """
+        rows, width = {"<none>": (np.nan, self.glm.deviance)}, len(self._design.exog_names)
+        rows |= {
+            n: (width - kept.size, self._refit(kept)) for n, kept in droppable(self._design).items()
+        }
+        table = pd.DataFrame(rows, index=["df", "deviance"]).T
+        change = (table["deviance"] - self.glm.deviance).clip(0).where(table["df"].notna())
+        return self._tests(table, change, "deviance_dispersion")
+
+    def predict(
+        self, exog: Any = None, *, which: str = "mean", offset: Any = None, exposure: Any = None
+    ) -> pd.Series:
+        """Probabilities or expected counts.
+
+        Parameters
+        ----------
+        exog : DataFrame or dict, optional
+            New rows; by default the fitted ones.
+        which : {"mean", "linear"}
+            The mean, or the linear predictor.
+        offset, exposure : array_like, optional
+            For the new rows, if the model was given them as arrays.
+
+        Returns
+        -------
+        Series
+        """
+        choose("which", which, ("mean", "linear"))
+        rows = self._design.rows(NewData(exog, {"offset": offset, "exposure": exposure}))
+        values = np.full(rows.complete.size, np.nan)
+        values[rows.complete] = self.glm.model.predict(
+            self.glm.params, rows.exog, offset=rows.offset, which=which
+        )
+        return pd.Series(values, rows.index, name=which)
+
+    def summary(self, alpha: float = 0.05) -> Report:
+        """The deviances, both dispersions and the coefficients.
+
+        Parameters
+        ----------
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        statsmodels.iolib.summary.Summary
+        """
+        glm, design, is_fixed = self.glm, self._design, self._kind == "fixed"
+        rows = [
+            ["Dep. Variable:", design.response_name, " No. Observations:", str(len(design.index))],
+            ["Link:", type(glm.family.link).__name__, " Obs. not used:", str(design.n_dropped)],
+            ["Deviance:", number(glm.deviance), " Df Residuals:", f"{glm.df_resid:.0f}"],
+            ["Pearson dispersion:", number(self.pearson_dispersion), " Scale:", self._kind],
+            ["Deviance dispersion:", number(self.deviance_dispersion), " AIC:", number(self.aic)],
+        ]
+        try:
+            notes = [
+                "The deviance tests a dispersion of 1 with p = "
+                f"{probability(self.goodness_of_fit())}."
+            ]
+        except NotEstimableError as reason:
+            notes = [str(reason)]
+        title = f"{'Quasi-' * (not is_fixed)}{type(glm.family).__name__} Model Results"
+        return Report(
+            title, [Panel(rows, "lrlr"), coefficient_panel(self.fixed_effects(alpha), alpha)], notes
+        )
