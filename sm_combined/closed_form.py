@@ -39,10 +39,16 @@ class Moments:
 
     def __post_init__(self) -> None:
         given = [self._intercept, self._genetic, self._other, self._shapes.k, self._shapes.r]
+        if any(map(np.ndim, given)):
+            raise TypeError("Each parameter must be a single number.")
         if not np.isfinite(given).all() or self._shapes.r <= 0:
             raise ValueError("The parameters must be finite, and the Weibull shape positive.")
         if not self.variance > 0:
             raise NotEstimableError("These negative components leave the outcome no variance.")
+        if np.isfinite(self.variance) and abs(self.icc) > 1 + 1e-9:
+            raise NotEstimableError(
+                f"No outcome has these components: they give a correlation of {self.icc:.3g}."
+            )
 
     @property
     def _at(self) -> tuple[np.ndarray, np.ndarray]:

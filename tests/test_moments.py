@@ -150,3 +150,33 @@ def test_closed_forms_match_simulation_with_another_term_and_a_negative_gamma_va
     t = np.sqrt((np.random.default_rng(0).random(10**6) ** 0.3 - 1) / -0.3)
     moments = closed_form.times(0, 0, -0.3, 2)
     assert_allclose([moments.mean, moments.variance], [t.mean(), t.var()], rtol=4e-3)
+
+
+def test_rows_without_variance_leave_the_icc_of_the_average_row():
+    rng = np.random.default_rng(1)
+    g, x = np.repeat(np.arange(49), 10), rng.normal(size=490)
+    mean = 13.7 * np.exp(0.3 * x + rng.normal(0, 0.045, 49)[g])
+    data = pd.DataFrame({"g": g, "x": x, "y": 2 * np.rint(rng.normal(mean, 0.85) / 2)})
+    res = PoissonGammaNormal("y ~ x + (1|g)", data).fit("moments")
+    icc, central = res.icc(), res.icc(at={"x": x.mean()})
+    assert_allclose([icc.estimate, icc.se], [central.estimate, central.se], rtol=1e-6)
+    assert "fitted variance is not positive" in " ".join(res.summary().as_text().split())
+    assert np.isnan(res.gamma_shape)
+    with pytest.raises(NotEstimableError, match="at="):
+        res.icc(at={"x": 3})
+
+
+@pytest.mark.parametrize("checks", [1, 2])
+def test_a_check_variety_is_tested_at_its_level(checks):
+    rng, g, rejected = np.random.default_rng(0), np.repeat(np.arange(50), 10), []
+    for _ in range(200):
+        y = rng.poisson(5 * np.exp(rng.normal(0, 0.4, 50))[g] * rng.gamma(5, 0.2, 500))
+        model = PoissonGammaNormal(y, np.column_stack([g >= 0, g < checks]) * 1.0, groups=g)
+        rejected.append(model.fit("moments").pvalues[1] < 0.05)
+    assert 0.01 < np.mean(rejected) < 0.1
+
+
+@pytest.mark.parametrize("variances", [(0.1, -0.1), (-0.05, 0)])
+def test_the_closed_form_gives_no_impossible_correlation(variances):
+    with pytest.raises(NotEstimableError, match="correlation"):
+        closed_form.counts(2.79, *variances)

@@ -178,3 +178,10 @@ def test_an_unbounded_fit_that_meets_positive_definiteness_says_so():
     data["y"] -= data.groupby("g").y.transform("mean")
     with pytest.warns(ConvergenceWarning, match="positive definite"):
         LinearMixed("y ~ (1|g)", data).fit(nobound=True)
+
+
+@pytest.mark.parametrize("nobound", [False, True])
+def test_a_scale_confounded_with_the_gamma_variance_is_no_estimate(maize, nobound):
+    model = PoissonGammaNormal("ntb ~ 1 + (1|genotype)", maize)
+    with pytest.warns(UserWarning, match="cannot be told apart"):
+        assert not model.fit("RSPL", residual_scale=True, nobound=nobound).converged

@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import pairwise
 
 import numpy as np
+from scipy import linalg
 
 from sm_combined.arrays import Floats
 from sm_combined.design.columns import name_rows
@@ -90,13 +91,8 @@ def _weibull_shape(problem: Problem, most_steps: int) -> tuple[float, float, str
     return optimum.state.point[position], optimum.covariance[position, position], failure
 
 
-def _covariance(
-    invert: _Inversion, estimate: Floats, replicates: Floats, shape_variance: float
-) -> Floats:
-    """The jackknife's covariance, with the Weibull shape's taken as independent, for the point."""
-    deviations = replicates - replicates.mean(axis=0)
-    spread = deviations.T @ deviations * (1 - 1 / len(replicates))
-    spread[-1, -1] = shape_variance
+def _covariance(invert: _Inversion, estimate: Floats, spread: Floats) -> Floats:
+    """The covariance of the point, from that of the estimate."""
     steps = 1e-4 * np.sqrt(spread.diagonal())
     moves = [
         (invert(estimate + h) - invert(estimate - h)) / (2 * step) if step else 0 * invert(estimate)
@@ -126,27 +122,28 @@ def method_of_moments(plain: Problem, rule: Rule, most_steps: int) -> tuple[Prob
                 estimate, count, settled = equations.solve(max(most_steps, 1))
                 if not settled:
                     raise NotEstimableError(
-                        f"The moment equations had not settled after {count} passes."
+                        f"The moment equations had not settled after {count} passes. They may have "
+                        "no solution when few groups have two or more informative records, as with "
+                        "mostly zeros or mostly single records. Use the likelihood."
                     )
                 k = family.invert(
                     estimate[-tree.depth - 1], estimate[estimate.size - tree.depth :], shape
                 )[1].k
                 problem = problem.with_lowest_gamma(-1 - 2 * abs(k))
-                invert, left_out = _Inversion(problem, family, order), equations.jackknife(estimate)
+                left_out, spread = equations.jackknife(estimate)
+            invert = _Inversion(problem, family, order)
             estimate, left_out = (
                 np.append(estimate, shape),
                 np.insert(left_out, left_out.shape[1], shape, axis=1),
             )
             point = invert(estimate)
-            covariance = _covariance(invert, estimate, left_out, shape_variance)
+            # The error of the Weibull shape is taken as independent of the others.
+            covariance = _covariance(invert, estimate, linalg.block_diag(spread, shape_variance))
             replicates = _replicates(invert, left_out)
         except NotEstimableError as error:
             failure = str(error)
         except np.linalg.LinAlgError:
-            failure = (
-                "The moment equations are singular, at least without one of the groups, as when a "
-                "fixed level lies within a single group. Merge such levels."
-            )
+            failure = "The moment equations are singular: too few groups inform a component."
     state = State(
         point, 1, np.nan, np.zeros(size), np.zeros((size, size)), Evaluation(point, np.empty(0))
     )

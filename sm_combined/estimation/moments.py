@@ -29,6 +29,8 @@ from sm_combined.linalg.nested import NestedMatrix, Tree
 #: W keeps at least this share of each row's known variance, and of each pivot.
 FLOOR = 0.05
 _MOST_CELLS = 4 * 10**6
+# A coefficient that one group decides to this share rests on too few groups for a jackknife.
+_MOST_LEVERAGE = 0.3
 
 
 class _Pass(NamedTuple):
@@ -118,26 +120,31 @@ class MomentEquations:
         count, settled = fixed_point(update, last / units, 1e-10, most)
         return last, count, settled
 
-    def _shifts_without_each_group(self, found: _Pass, slopes: Floats) -> Floats:
-        """The change in the coefficients, by one Newton step with W held."""
-        x, rows = self._x, self._y.size
+    def _shifts_without_each_group(self, found: _Pass, slopes: Floats) -> tuple[Floats, float]:
+        """The change in the coefficients, by one Newton step with W held, and the top leverage."""
+        x, rows, leverage = self._x, self._y.size, 0.0
         starts = np.append(0, np.cumsum(self._by_group(np.ones(rows, np.intp))))
         scores, whole = self._by_group(x * found.scaled).T, x @ slopes.T
         shifts, size = np.empty(scores.shape), max(_MOST_CELLS // whole.size, 1)
+        inverse = np.linalg.inv(whole)
         for first in range(0, len(scores), size):
             own = group_products(x, slopes, starts[first : first + size + 1]).transpose(2, 0, 1)
-            part = slice(first, first + size)
-            shifts[part] = -np.linalg.solve(whole - own, scores[part, :, None])[..., 0]
-        return shifts
+            heavy = own[np.einsum("pq,gqp->g", inverse, own) > _MOST_LEVERAGE]
+            leverage = np.linalg.eigvals(inverse @ heavy).real.max(initial=leverage)
+            # The ridge holds still a coefficient that belongs to the group left out.
+            part, rest = slice(first, first + size), (1 + 1e-7) * whole - own
+            shifts[part] = -np.linalg.solve(rest, scores[part, :, None])[..., 0]
+        return shifts, leverage
 
-    def jackknife(self, estimate: Floats) -> Floats:
-        """The estimate without each outermost group in turn, for about the cost of one pass.
+    def jackknife(self, estimate: Floats) -> tuple[Floats, Floats]:
+        """The estimate without each outermost group in turn, and the covariance of the estimate.
 
-        The errors are linearised in the coefficients, and the sums are reduced by the group's part.
+        It costs about one pass: the errors are linearised in the coefficients, and the sums are
+        reduced by the group's part.
         """
         found, tree = self._survey(estimate), self._tree
         slopes = found.weights.solve(self._x * (1 + found.errors))  # minus the derivative of W^-1 e
-        shifts = self._shifts_without_each_group(found, slopes)
+        shifts, leverage = self._shifts_without_each_group(found, slopes)
         moved = np.einsum("pn,pn->n", tree.down(shifts.T, 0, tree.depth), slopes)
         known_slopes = found.known_traces @ self._x.T
         own_known = found.known_traces * (
@@ -153,4 +160,10 @@ class MomentEquations:
                 scaled @ scaled - 2 * shifts @ (slope @ scaled) + bent - self._by_group(own**2, r)
             )
         traces = found.traces.sum(axis=-1) - found.traces.transpose(2, 0, 1)
-        return np.hstack([estimate[: self._width] + shifts, self._components(traces, sides)])
+        left_out = np.hstack([estimate[: self._width] + shifts, self._components(traces, sides)])
+        deviations, fixed = left_out - left_out.mean(axis=0), slice(self._width)
+        covariance = deviations.T @ deviations * (1 - 1 / len(left_out))
+        if leverage > _MOST_LEVERAGE:
+            covariance[fixed] = covariance[:, fixed] = 0
+            covariance[fixed, fixed] = np.linalg.inv(self._x @ found.weights.solve(self._x).T)
+        return left_out, covariance

@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from sm_combined.arrays import Floats
-from sm_combined.estimation.convergence import diagnose
+from sm_combined.estimation.convergence import diagnose, diagnose_separation
 from sm_combined.estimation.fixed_point import fixed_point
 from sm_combined.estimation.local import local_maximum
 from sm_combined.estimation.newton import Effort, climb
@@ -25,6 +25,10 @@ _TOLERANCE = 1e-8
 _AT_THE_BOUND = (
     "Pseudo-likelihood has no optimum here: the gamma variance k runs into the bound 1/mu + k > 0, "
     'where the variance of the largest count reaches zero. Use method="moments".'
+)
+_CONFOUNDED = (
+    "The residual scale and the gamma variance cannot be told apart, as when the means barely "
+    "vary. Pass overdispersion=False, which leaves GLIMMIX's `random _residual_`."
 )
 
 
@@ -84,16 +88,18 @@ def pseudo_likelihood(
     problem = passes.problem
     peak = local_maximum(problem, rule, passes.point, problem.finite, Effort(50))
     failure = diagnose(problem, peak, False)
-    lowest, k = problem.setting.lowest_gamma, problem.coordinates.shapes(peak.state.point).k
-    if (
-        problem.separation is None
-        and lowest < 0
-        and k - lowest < -lowest * (1e-5 if settled else 0.1)
-    ):
+    lowest, shapes = problem.setting.lowest_gamma, problem.coordinates.shapes(peak.state.point)
+    if problem.separation is not None:
+        failure = diagnose_separation(problem)
+    elif lowest < 0 and shapes.k - lowest < -lowest * (1e-5 if settled else 0.1):
         failure = _AT_THE_BOUND
+    elif rule.residual_scale and shapes.k > 0 and (failure or shapes.p < 1e-2 < 100 < shapes.k):
+        failure = _CONFOUNDED
     elif failure is None and not settled:
-        failure = (
-            f"The pseudo-likelihood iteration had not settled after {count} passes. Raise maxiter, "
-            'or use the likelihood or method="moments".'
+        other = (
+            'method="moments", which needs no such iteration' if rule.nobound else "the likelihood"
         )
+        failure = f"Pseudo-likelihood had not settled after {count} passes. Use {other}."
+    elif failure and rule.nobound:
+        failure += ' Or, for counts with nested intercepts, use method="moments".'
     return problem, record(problem, rule, peak, count, failure)

@@ -69,7 +69,7 @@ class LogLinkFamily(Family[R]):
         if not (shared > -1).all():
             raise NotEstimableError(
                 "No parameters give these moments: the covariance within groups is as negative as "
-                "the squared mean, as when no group has more than one count above zero."
+                "the squared mean. In data, that is when no group has two counts above zero."
             )
         k = self.gamma_variance_for(phi / (1 + taus.sum()), r) if self.overdispersion else 0.0
         shapes = Shapes(r, k)

@@ -244,9 +244,9 @@ class Exponential(LogLinkFamily[Times]):
     def excess(self, shapes: Shapes) -> Any:
         if not self.has_variance(shapes):
             raise NotEstimableError(
-                "The variance of the time does not exist in this fit, because gamma shape times "
-                "Weibull shape is 2 or less. So there is no heritability or ICC on the observed "
-                'scale. Use definition="latent".'
+                "The variance of the time does not exist, because gamma shape times Weibull shape "
+                "is 2 or less. So there is no heritability or ICC on the observed scale. Use "
+                'heritability(definition="latent").'
             )
         return np.expm1(self._log_moment(2, shapes) - 2 * self._log_moment(1, shapes))
 

@@ -74,12 +74,19 @@ class RatioEstimate:
     multiple: int = 1
     in_base: bool = True
 
+    def _central(self, by_row: Floats) -> Floats:
+        """A negative gamma variance leaves the largest means almost no variance, or none.
+
+        Their ratios would swamp an average, so the ratio is then that of the average predictor.
+        """
+        if self.averaged and self.fit.has_negative_gamma:
+            return np.broadcast_to(by_row.mean(axis=0), by_row.shape)
+        return by_row
+
     def _by_row(self, point: Floats, shift: float = 0.0) -> Floats:
         fit = self.fit
-        eta, parts = (
-            fit.fixed_part(self.rows, point) + shift,
-            fit.variances(self.rows, point, self.in_base),
-        )
+        eta = self._central(fit.fixed_part(self.rows, point)) + shift
+        parts = fit.variances(self.rows, point, self.in_base)
         total, genetic = parts.sum(axis=0), parts[list(self.terms)].sum(axis=0)
         return fit.family.share(
             self.definition, eta, total, genetic, fit.shapes_at(self.rows, point)
@@ -103,7 +110,8 @@ class RatioEstimate:
         # Fixed effects act through the predictor alone, so one difference serves them all.
         in_eta = (self._by_row(point, _STEP) - self._by_row(point, -_STEP)) / (2 * _STEP)
         gradient = np.zeros((self.estimate.size, point.size))
-        gradient[:, fixed] = self._reduce(in_eta[:, None] * self.rows.exog) @ fit.coordinates.whiten
+        in_beta = self._reduce(in_eta[:, None] * self._central(self.rows.exog))
+        gradient[:, fixed] = in_beta @ fit.coordinates.whiten
         for i in range(fixed.stop, point.size):
             if fit.optimum.free[i]:
                 step = _STEP * (abs(point[i]) or fit.problem.setting.unit) * np.eye(point.size)[i]

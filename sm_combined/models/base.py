@@ -408,6 +408,7 @@ class CombinedModel(GenericLikelihoodModel):
             raise TypeError(
                 "The first argument of fit() is the method. Pass start_params= by name."
             )
+        method = method.lower()
         choose("method", method, (*METHODS, *OPTIMISERS))
         rule = rule_for(self._problem, method, n_points, nobound, residual_scale)
         return self._estimate(rule, method, start_params, maxiter, cov_type, use_t, disp)

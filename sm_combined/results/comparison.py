@@ -18,7 +18,7 @@ from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.methods import rule_as_used
 from sm_combined.estimation.points import Rule
 from sm_combined.inference.likelihood_ratio import restriction
-from sm_combined.results.summary import integration_shortfall
+from sm_combined.results.summary import integration_shortfall, method_name
 from sm_combined.results.tables import fit_statistics
 from sm_combined.results.text import Panel, Report, number, probability
 
@@ -205,7 +205,7 @@ class Comparison:
             for label, _, _, statistic, df, p, law in self.tests.itertuples()
         ]
         header = ["Likelihood ratio", "statistic", "df", "p", "distribution"]
-        notes = [f"Lowest AIC: {self.best}."] if frame.loc["AIC"].notna().any() else []
+        notes = [f"Lowest AIC: {self.best}."] if frame.loc["AIC"].count() > 1 else []
         if lacking := [n for n, fit in self._fits.items() if not fit.optimum.rule.has_likelihood]:
             notes.append(
                 f"No likelihood, so no AIC and no likelihood-ratio test: {', '.join(lacking)}."
@@ -231,6 +231,11 @@ class Comparison:
         return self.summary().as_html()
 
 
+def _label(result: Any) -> str:
+    fit = result._fit
+    return fit.code if fit.optimum.rule.has_likelihood else f"{fit.code} {method_name(fit)}"
+
+
 def compare(*results: Any) -> Comparison:
     """Lay fits side by side, and test each against those that it is nested in.
 
@@ -238,7 +243,8 @@ def compare(*results: Any) -> Comparison:
     ----------
     *results : list, dict or fitted models
         Fits to the same rows and response. The keys of a dict name them; otherwise they get
-        the three-letter names of their sub-models, numbered if need be.
+        the three-letter names of their sub-models, with the method if it is not the likelihood,
+        and numbered if need be.
 
     Returns
     -------
@@ -258,9 +264,7 @@ def compare(*results: Any) -> Comparison:
     fits = list(given.values() if isinstance(given, Mapping) else given)
     if not fits or not all(isinstance(getattr(fit, "_fit", None), Fit) for fit in fits):
         raise TypeError("compare() takes the results of fit() on models of this package.")
-    names = (
-        [str(name) for name in given] if isinstance(given, Mapping) else [f._fit.code for f in fits]
-    )
+    names = [str(name) for name in given] if isinstance(given, Mapping) else list(map(_label, fits))
     if len(set(names)) < len(names):
         names = [f"{name} ({position})" for position, name in enumerate(names, 1)]
     return Comparison(dict(zip(names, fits, strict=True)))

@@ -42,10 +42,11 @@ class Ratio:
         self.term = " + ".join(source.fit.design.terms[t].name for t in source.terms)
         self._source, self._use_t, self._recipe = source, use_t, recipe
         self._estimate = source.estimate  # now, so that a ratio that does not exist raises
-        if np.isnan(self._estimate).any():
+        limit = 1 + 1e-9 if source.definition == "observed" else np.inf
+        if not (abs(self._estimate) <= limit).all():
             raise NotEstimableError(
-                f"There is no {source.definition} {name} here: the negative components leave some "
-                "rows no positive variance, as the Poisson variance falls with the mean."
+                f"There is no {source.definition} {name} here: at so large a mean, the negative "
+                "components leave too little variance. Ask for a smaller mean with at=."
             )
 
     def _labelled(self, values: Floats) -> Any:

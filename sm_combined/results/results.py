@@ -207,7 +207,7 @@ class CombinedResults(LikelihoodModelResults):
 
     @property
     def fe_params(self) -> Any:
-        """The fixed effects: on the log mean for counts, on the log hazard for times."""
+        """The fixed effects: on the log mean, the log hazard, or the link of a proportion."""
         return self._fixed(self._fit.params)
 
     @property
@@ -221,10 +221,9 @@ class CombinedResults(LikelihoodModelResults):
     def _mixing(self, name: str, reciprocal: bool) -> Any:
         if self._fit.family.mixing != name:
             raise AttributeError(f"This model's overdispersion is not a {name.lower()} effect.")
+        k = self._fit.shapes.k
         with np.errstate(divide="ignore"):
-            return self._by_row(
-                np.divide(1, self._fit.shapes.k) if reciprocal else self._fit.shapes.k
-            )
+            return self._by_row(np.where(k < 0, np.nan, np.divide(1, k)) if reciprocal else k)
 
     @property
     def gamma_variance(self) -> Any:
@@ -233,7 +232,7 @@ class CombinedResults(LikelihoodModelResults):
 
     @property
     def gamma_shape(self) -> Any:
-        """The reciprocal of `gamma_variance`."""
+        """The reciprocal of `gamma_variance`; NaN if that is negative."""
         return self._mixing("Gamma", reciprocal=True)
 
     @property

@@ -9,11 +9,13 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats
+from sm_combined.design.design import NewData
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.dispersion import underdispersion
 from sm_combined.results.tables import fit_statistics
 from sm_combined.results.text import Panel, Report, limit_headings, number, probability
 
+_LARGE_VARIANCE = 0.4  # of the log mean
 _RECIPROCALS = {"gamma_variance": "gamma_shape (1/variance)", "beta_dispersion": "beta_precision"}
 
 
@@ -124,6 +126,31 @@ def _variance_parts(fit: Fit, limits: Floats, alpha: float) -> Panel:
     return Panel(rows, "lrrrr", ["", "estimate", "std err", *limit_headings(alpha)])
 
 
+def _rows_without_variance(fit: Fit) -> int:
+    rows = fit.design.rows(NewData(None, {}))
+    variance = fit.family.variance(
+        fit.fixed_part(rows), fit.variances(rows).sum(axis=0), fit.shapes
+    )
+    return int((~(variance > 0)).sum())
+
+
+def _moment_notes(fit: Fit) -> Iterator[str]:
+    yield (
+        "Standard errors come from the jackknife, leaving out one group at a time. If a fixed "
+        "effect rests on a few groups, those of the fixed effects come from the fitted covariance."
+    )
+    if "r" in fit.family.symbols:
+        yield (
+            "Two moments do not identify the Weibull shape, so it is the likelihood's."
+            + " The ICC does not depend on it." * fit.family.overdispersion
+        )
+    if fit.params[fit.coordinates.random].sum() > _LARGE_VARIANCE * fit.shapes.r**2:
+        yield (
+            "The groups differ so much that a few decide the second moments. The variance then "
+            "tends to be too low and its limits too narrow. Prefer the likelihood."
+        )
+
+
 def _notes(fit: Fit) -> Iterator[str]:
     if fit.optimum.failure is not None:
         yield f"Not converged. {fit.optimum.failure}"
@@ -152,16 +179,16 @@ def _notes(fit: Fit) -> Iterator[str]:
             f"The variance component of {' and of '.join(negative)} is negative. No such effect "
             "exists, so the fit describes moments only: means, variances and correlations."
         )
+    if negative and (lacking := _rows_without_variance(fit)):
+        yield (
+            f"At the means of {lacking} rows the fitted variance is not positive, so the variance "
+            "function does not suit them. Ratios are those of the average row."
+        )
     trials = fit.design.response.trials
     if trials is not None and trials.max() == 1:
         yield "With one trial in every row a beta effect is not identified, so the model has none."
     if fit.problem.criterion == "moments":
-        yield "Standard errors come from the jackknife, leaving out one group at a time."
-        if "r" in fit.family.symbols:
-            yield (
-                "Two moments do not identify the Weibull shape, so it is the likelihood's."
-                + " The ICC does not depend on it." * fit.family.overdispersion
-            )
+        yield from _moment_notes(fit)
     if not fit.family.has_variance(fit.shapes):
         yield (
             "The variance of the time does not exist (gamma shape times Weibull shape is 2 or "

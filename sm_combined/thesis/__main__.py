@@ -37,7 +37,7 @@ def _layout(table: pd.DataFrame) -> Iterator[str]:
         wide = part.pivot(index="quantity", columns=across, values="cell")
         criteria_last = sorted(part.quantity.unique(), key=lambda name: name in ("-2 log L", "AIC"))
         wide = wide.loc[criteria_last, part[across].unique()].fillna("").rename_axis(index=None)
-        yield f"Environment {label}\n" * several + wide.to_string(line_width=110)
+        yield f"Environment {label}\n" * several + wide.to_string()
     if notes:
         yield "\n".join(textwrap.fill(f"[{i}] {note}", 100) for i, note in enumerate(notes, 1))
 
@@ -68,13 +68,14 @@ def main() -> None:
     args = parser.parse_args()
     try:
         maize, cattle = (path and pd.read_csv(path) for path in (args.maize, args.cattle))
-        print("Each cell is: printed / computed.")
-        for title, about, table in _tables(maize, cattle):
-            heading = f"\n{title}\n{'=' * len(title)}\n{textwrap.fill(about, 100)}".rstrip()
-            print(heading, *_layout(table), sep="\n\n")
+        tables = list(_tables(maize, cattle))
         quoted = thesis.heritabilities(maize, cattle).to_string(index=False, float_format="%.4f")
     except (OSError, ValueError) as error:
         parser.error(str(error))
+    print("Each cell is: printed / computed.")
+    for title, about, table in tables:
+        heading = f"\n{title}\n{'=' * len(title)}\n{textwrap.fill(about, 100)}".rstrip()
+        print(heading, *_layout(table), sep="\n\n")
     print(f"\nHeritabilities\n==============\n{textwrap.fill(_QUOTED, 100)}\n\n{quoted}")
 
 
