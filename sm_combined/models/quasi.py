@@ -13,10 +13,13 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparatio
 
 from sm_combined.errors import DataError, FormulaError
 from sm_combined.estimation.convergence import diagnose_separation
+from sm_combined.models.base import CombinedModel
 from sm_combined.models.counts import PoissonGammaNormal
 from sm_combined.models.proportions import BinomialBetaNormal
 from sm_combined.results.prediction import choose
 from sm_combined.results.quasi import QuasiResults
+
+_OPTIONS = {"link", "offset", "exposure", "subset", "missing", "eval_env"}
 
 
 class QuasiGLM:
@@ -51,26 +54,24 @@ class QuasiGLM:
 
     def __init__(self, formula: str, data: Any, family: str, **options: Any) -> None:
         choose("family", family, ("binomial", "poisson"))
-        if stray := options.keys() - {
-            "link",
-            "offset",
-            "exposure",
-            "subset",
-            "missing",
-            "eval_env",
-        }:
+        if stray := options.keys() - _OPTIONS:
             raise TypeError(f"QuasiGLM takes no {stray.pop()}=.")
         cls = BinomialBetaNormal if family == "binomial" else PoissonGammaNormal
-        self._problem = cls.from_formula(formula, data, overdispersion=False, **options)._problem
+        self.__setstate__(cls.from_formula(formula, data, overdispersion=False, **options))
         if self._problem.design.terms:
             raise FormulaError(
                 f"QuasiGLM has no random terms. {cls.__name__} has, and its fit(method='pql', "
                 "residual_scale=True) frees the dispersion."
             )
-        link = (
-            families.links.Probit() if options.get("link") == "probit" else families.links.Logit()
-        )
-        self._family = families.Binomial(link) if family == "binomial" else families.Poisson()
+
+    def __getstate__(self) -> CombinedModel:
+        return self._model
+
+    def __setstate__(self, model: CombinedModel) -> None:
+        self._model, self._problem = model, model._problem
+        link = getattr(self._problem.family, "link", None)
+        links = {"logit": families.links.Logit(), "probit": families.links.Probit()}
+        self._family = families.Binomial(links[link]) if link else families.Poisson()
 
     def _glm(self, columns: np.ndarray) -> GLM:
         design = self._problem.design
@@ -115,7 +116,7 @@ class QuasiGLM:
         # statsmodels weights the log-likelihood of a proportion, which is not the binomial one.
         point = problem.coordinates.point_of(glm.params.to_numpy(), "The estimates")
         llf = problem.values(point, 1).value
-        return QuasiResults(glm, design, "fixed" if is_fixed else str(scale), self._deviance, llf)
+        return QuasiResults(self, glm, scale, llf)
 
 
 def _quietly(model: GLM, **options: Any) -> Any:

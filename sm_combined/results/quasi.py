@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy import special
+from statsmodels.iolib.smpickle import save_pickle
 
 from sm_combined.design.design import Design, NewData
 from sm_combined.errors import NotEstimableError
@@ -34,19 +35,27 @@ class QuasiResults:
         NaN unless the scale is fixed at 1.
     """
 
-    def __init__(
-        self, glm: Any, design: Design, scale: str, refit: Callable[[np.ndarray], Any], llf: float
-    ) -> None:
-        self.glm, self._design, self._kind, self._refit = glm, design, scale, refit
+    def __init__(self, source: Any, glm: Any, scale: str | float, llf: float) -> None:
+        self.glm, self._source, self._scale = glm, source, scale
+        self._design: Design = source._problem.design
+        self._kind, self._refit = "fixed" if scale == 1 else str(scale), source._deviance
         df = glm.df_resid or np.nan
         self.pearson_dispersion, self.deviance_dispersion = glm.pearson_chi2 / df, glm.deviance / df
-        self.llf, count = llf if scale == "fixed" else np.nan, len(glm.params)
+        self.llf, count = llf if scale == 1 else np.nan, len(glm.params)
         self.aic, self.bic = 2 * (count - self.llf), count * np.log(glm.nobs) - 2 * self.llf
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "glm":
             raise AttributeError(name)
         return getattr(self.glm, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The optimum is unique and quick to find, so the data and the options are the whole fit.
+        return methodcaller("fit", self._scale), (self._source,)
+
+    def save(self, fname: Any) -> None:
+        """Pickle the fit, with its data, to a path or an open file."""
+        save_pickle(self, fname)
 
     def fixed_effects(self, alpha: float = 0.05) -> pd.DataFrame:
         """The table of coefficients, with t on the residual degrees of freedom unless scale is 1.

@@ -1,0 +1,73 @@
+"""Against the R output that Madsen (2012) prints for the Orobanche seeds and for accidents."""
+
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose
+
+from sm_combined import DataError, FormulaError, NotEstimableError, QuasiGLM, datasets
+
+
+def seeds(terms, scale="pearson"):
+    formula = f"cbind(germinated, seeds - germinated) ~ {terms}"
+    return QuasiGLM(formula, datasets.load_orobanche(), "binomial").fit(scale)
+
+
+def prints_as(values, printed):
+    for value, text in zip(np.ravel(values), printed.split(), strict=True):
+        assert f"{value:.{len(text.partition('.')[2])}f}" == text
+
+
+def test_the_binomial_model():
+    res = seeds("variety * extract", 1)
+    prints_as(res.params, "-0.5582 0.1459 1.3182 -0.7781")
+    prints_as(res.bse, "0.1260 0.2232 0.1775 0.3064")
+    prints_as([res.deviance, res.df_resid, res.null_deviance, res.aic], "33.278 17 98.719 117.87")
+    prints_as(res.goodness_of_fit(), "0.0103918")
+
+
+def test_the_quasi_binomial_model():
+    res = seeds("variety * extract")
+    prints_as([res.scale, res.pearson_dispersion], "1.861832 1.861832")
+    prints_as(res.bse, "0.1720 0.3045 0.2422 0.4181")
+    prints_as(res.fixed_effects().p.iloc[-1], "0.08014")
+    assert list(res.drop1().index) == ["<none>", "variety:extract"]
+    prints_as(res.drop1().iloc[1], "1 39.686 3.2736 0.08812")
+    prints_as(res.deviance_table().F.iloc[-1], "3.4418")
+    assert np.isnan(res.aic)
+    assert_allclose(seeds("variety * extract", "deviance").scale, 33.278 / 17, rtol=1e-4)
+
+
+def test_the_smaller_models():
+    prints_as(
+        seeds("variety + extract").drop1().iloc[1:, 1:],
+        "42.751 1.3902 0.2537 96.175 25.6214 0.00008124",
+    )
+    res = seeds("extract")
+    prints_as(res.params, "-0.5121761 1.0574031")
+    # The printed 0.1531186 and 0.2118211 are R's at its default tolerance. These are at 1e-14.
+    prints_as(res.bse, "0.1531189 0.2118212")
+    prints_as(res.conf_int().iloc[1], "0.614056 1.500750")
+    prints_as(res.drop1().F.iloc[1], "24.874")
+    prints_as(res.predict({"extract": ["bean", "cucumber"]}), "0.37 0.63")
+    prints_as(res.ratios().iloc[0, :3], "2.88 1.8479 4.4851")
+    assert_allclose(pickle.loads(pickle.dumps(res)).drop1(), res.drop1())
+
+
+def test_a_rate_model():
+    data = pd.DataFrame({"y": [175, 320], "sex": ["female", "male"], "years": [17.3, 21.4]})
+    model = QuasiGLM("y ~ sex", data, "poisson", exposure="years")
+    res = model.fit(1)
+    prints_as([res.params, res.bse], "2.31408 0.39085 0.07559 0.09402")
+    prints_as([res.null_deviance, res.ratios().ratio.iloc[0]], "17.852 1.478")
+    with pytest.raises(DataError, match="scale=1"):
+        model.fit()
+    with pytest.raises(NotEstimableError, match="no test of fit"):
+        res.goodness_of_fit()
+
+
+def test_random_terms_are_sent_to_the_mixed_model():
+    with pytest.raises(FormulaError, match="BinomialBetaNormal"):
+        seeds("extract + (1|plate)")
