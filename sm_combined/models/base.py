@@ -1,22 +1,16 @@
-"""What the model classes share: construction, the likelihood, and fitting."""
+"""What the model classes share: construction and fitting."""
 
 from __future__ import annotations
 
 import copy
-import sys
 import warnings
-from collections import ChainMap
-from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
-from statsmodels.base.model import GenericLikelihoodModel
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from sm_combined.arrays import Floats
-from sm_combined.design.formula_input import FormulaInput, gather, with_groups
 from sm_combined.design.from_arrays import array_design
 from sm_combined.design.from_formula import formula_design
 from sm_combined.design.identifiability import require_identified
@@ -24,67 +18,19 @@ from sm_combined.errors import DataError, IntegrationWarning
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.methods import METHODS, MOST_STEPS, estimate, rule_for
 from sm_combined.estimation.optimisers import OPTIMISERS, run_optimiser
-from sm_combined.estimation.points import Rule, choose_points
+from sm_combined.estimation.points import Rule
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.start import starting_point
 from sm_combined.families.base import Family
-from sm_combined.families.counts import Poisson
-from sm_combined.families.gaussian import Gaussian
-from sm_combined.families.links import LINKS
-from sm_combined.families.proportions import Binomial
-from sm_combined.likelihood.base import Detail, Evaluation
 from sm_combined.models import storage
+from sm_combined.models.arguments import family_of, formula_source
+from sm_combined.models.likelihood import ModelLikelihood, as_vector
 from sm_combined.results.prediction import choose
 from sm_combined.results.results import CombinedResults, CombinedResultsWrapper
 from sm_combined.results.summary import integration_shortfall
 
-# Derivatives in a variance are limits at zero; a pivot this small stands in for it.
-_NEARLY_ZERO = 1e-5
 
-
-def _callers_names(eval_env: Any) -> Mapping[str, Any]:
-    """The names that a formula may use: those of the first frame outside the package."""
-    if not isinstance(eval_env, int):
-        return getattr(eval_env, "namespace", eval_env)
-    if eval_env < 0:
-        return {}
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("sm_combined."):
-        frame = frame.f_back
-    for _ in range(eval_env):
-        frame = frame.f_back or frame
-    return ChainMap(dict(frame.f_locals), frame.f_globals)
-
-
-def _family(
-    kind: type[Family], given: Collection[str], overdispersion: Any, link: Any = None
-) -> Family:
-    """The family that the constructor's options describe; ``given`` names its other arguments."""
-    choose("overdispersion", overdispersion, (True, False, "linear")[: 3 if kind is Poisson else 2])
-    if "dispersion" in given and not overdispersion and kind is not Gaussian:
-        raise ValueError(
-            "dispersion= describes the overdispersion, so it needs overdispersion=True."
-        )
-    if kind is Poisson:
-        return Poisson(
-            bool(overdispersion), linear=overdispersion == "linear", inflated="inflation" in given
-        )
-    if kind is Binomial:
-        choose("link", link, tuple(LINKS))
-        return Binomial(bool(overdispersion), link=link)
-    return kind(bool(overdispersion))
-
-
-def _as_vector(problem: Problem, params: Any, what: str) -> Floats:
-    names = problem.coordinates.names
-    if isinstance(params, Mapping | pd.Series) and set(params.keys()) >= set(names):
-        params = [params[name] for name in names]
-    if isinstance(params, Mapping) or np.shape(params) != (len(names),):
-        raise ValueError(f"{what} needs a value for each of {', '.join(names)}.")
-    return np.array(params, dtype=float)
-
-
-class CombinedModel(GenericLikelihoodModel):
+class CombinedModel(ModelLikelihood):
     """A family with optional gamma and normal effects. Subclasses name the family."""
 
     _family_type: ClassVar[type[Family]]
@@ -102,11 +48,11 @@ class CombinedModel(GenericLikelihoodModel):
         related = inputs.pop("relationships", {})
         chosen = {"overdispersion": overdispersion}
         chosen |= {name: inputs.pop(name) for name in {"link"} & inputs.keys()}
-        family = _family(self._family_type, inputs.keys(), **chosen)
+        family = family_of(self._family_type, inputs.keys(), **chosen)
         if isinstance(inputs.get("endog"), str):
             inputs["formula"] = inputs.pop("endog")
         if "formula" in inputs:
-            source = self._gather(inputs, missing)
+            source = formula_source(inputs, missing)
             design = formula_design(source, family, related)
             inputs = {"formula": source.text, "data": source.data, "eval_env": source.context}
             inputs |= {"engine": source.engine, **source.arguments}
@@ -130,36 +76,11 @@ class CombinedModel(GenericLikelihoodModel):
         kept = {name: copy.copy(value) for name, value in related.items()}
         self._set_up(problem, inputs | chosen | {"missing": missing, "relationships": kept})
 
-    @staticmethod
-    def _gather(inputs: dict[str, Any], missing: str) -> FormulaInput:
-        if ("data" in inputs) == ("exog" in inputs):
-            raise TypeError("A formula needs one table of data: Model('y ~ x + (1|group)', data).")
-        if stray := inputs.keys() & {"exog_re", "status", "entry"}:
-            raise TypeError(f"{stray.pop()}= goes with arrays. Put it in the formula instead.")
-        text, data = with_groups(
-            inputs["formula"],
-            inputs.get("data", inputs.get("exog")),
-            inputs.get("groups"),
-            inputs.get("re_formula"),
-        )
-        arguments = {key: value for key, value in inputs.items() if key in ("offset", "exposure")}
-        names = _callers_names(inputs.get("eval_env", 0))
-        source = gather(
-            text,
-            data,
-            names,
-            arguments,
-            inputs.get("subset"),
-            missing,
-            {name: inputs[name] for name in ("dispersion", "inflation") if name in inputs},
-        )
-        return replace(source, engine=inputs.get("engine", source.engine))
-
     def _set_up(self, problem: Problem, inputs: dict[str, Any]) -> None:
         family, design = problem.family, problem.design
         self._inputs, self._problem = inputs, problem
         _ = problem.likelihood  # built now, so that a model that is too large is refused now
-        self._bound_fit: Fit | None = None
+        self._bound_fit = None
         self._labelled = any(isinstance(x, pd.Series | pd.DataFrame) for x in inputs.values())
         self.overdispersion = family.overdispersion
         self.formula = inputs.get("formula")
@@ -229,127 +150,6 @@ class CombinedModel(GenericLikelihoodModel):
         cases = [(family, with_terms) for with_terms in options for family in families]
         cases.sort(key=lambda case: "r" in case[0].symbols)
         return [self._variant(*case) for case in cases]
-
-    @property
-    def _current(self) -> Problem:
-        """The problem of the fit that this model is bound to, or else its own."""
-        return self._problem if self._bound_fit is None else self._bound_fit.problem
-
-    def _as_vector(self, params: Any) -> Floats:
-        return _as_vector(self._current, params, "params")
-
-    def _evaluate(self, params: Floats, derivatives: bool) -> tuple[Floats, Evaluation] | None:
-        fit, problem = self._bound_fit, self._current
-        if problem.criterion == "moments":
-            raise NotImplementedError("A fit by moments has no likelihood. Build the model afresh.")
-        point = problem.coordinates.locate(params, _NEARLY_ZERO * derivatives)
-        at_estimate = fit is not None and np.array_equal(params, fit.params)
-        if fit is not None and at_estimate and not (derivatives and fit.on_boundary.any()):
-            return fit.point, fit.optimum.state.evaluation
-        if point is None:
-            return None
-        points = fit.optimum.state.points if fit else choose_points(problem, Rule(), point).points
-        near = fit.optimum.state.evaluation if fit else None
-        natural = problem.coordinates.squared(point)
-        return point, problem.likelihood.evaluate(
-            natural, points, Detail.EXACT if derivatives else Detail.VALUE, near
-        )
-
-    def loglikeobs(self, params: Any) -> Floats:
-        """The log-likelihood of each independent unit: a group, or a row if there are no groups.
-
-        Parameters
-        ----------
-        params : array_like
-            In the order and on the scale of a fit's ``params``.
-
-        Returns
-        -------
-        ndarray
-            Minus infinity for parameters outside their range.
-        """
-        self._require_units()
-        return self._values(params)
-
-    def _require_units(self) -> None:
-        if not self._current.likelihood.by_unit:
-            raise NotImplementedError(
-                "This likelihood is computed as a whole, not as a sum over groups or rows. Use "
-                "loglike and score."
-            )
-
-    def _values(self, params: Any) -> Floats:
-        found = self._evaluate(self._as_vector(params), False)
-        return np.array([-np.inf]) if found is None else found[1].values.copy()
-
-    def loglike(self, params: Any) -> float:
-        """The log-likelihood, with every constant.
-
-        The ``model`` of a fit uses that fit's number of points. Others choose their own.
-
-        Parameters
-        ----------
-        params : array_like
-            In the order and on the scale of a fit's ``params``.
-
-        Returns
-        -------
-        float
-        """
-        fit = self._bound_fit
-        if fit is not None and np.array_equal(self._as_vector(params), fit.params):
-            return fit.llf
-        return float(self._values(params).sum())
-
-    def _derivatives(self, params: Any) -> tuple[Floats, Floats]:
-        found = self._evaluate(self._as_vector(params), True)
-        if found is None or found[1].value == -np.inf:
-            return np.full((self.nparams, 1), np.nan), np.full((self.nparams,) * 2, np.nan)
-        point, evaluation = found
-        return self._current.coordinates.report_derivatives(
-            point, evaluation.scores, evaluation.hessian
-        )
-
-    def score_obs(self, params: Any) -> Floats:
-        """The analytic gradient of `loglikeobs`, with a row for each independent unit."""
-        self._require_units()
-        return self._derivatives(params)[0].T
-
-    def score(self, params: Any) -> Floats:
-        """The analytic gradient of `loglike`."""
-        return self._derivatives(params)[0].sum(axis=1)
-
-    def hessian(self, params: Any) -> Floats:
-        """The Hessian of `loglike`: analytic for one grouping factor, else from the score."""
-        return self._derivatives(params)[1]
-
-    def information(self, params: Any) -> Floats:
-        """The observed information, which is minus the Hessian."""
-        return -self.hessian(params)
-
-    def predict(self, params: Any, exog: Any = None) -> Floats:
-        """The mean in a typical group. A fit's own ``predict`` offers much more.
-
-        Parameters
-        ----------
-        params : array_like
-            In the order and on the scale of a fit's ``params``.
-        exog : array_like, optional
-            A fixed-effect matrix, taken to have no offset. The default is the model's rows.
-
-        Returns
-        -------
-        ndarray
-        """
-        params, problem = self._as_vector(params), self._current
-        beta = params[problem.coordinates.fixed]
-        eta = self.exog @ beta + self.offset if exog is None else np.atleast_2d(exog) @ beta
-        if exog is not None and problem.design.submodels:
-            raise NotImplementedError(
-                "With a dispersion or inflation formula, use the fit's predict."
-            )
-        shapes = problem.coordinates.shapes(problem.coordinates.point_of(params, "params"))
-        return problem.family.mean(eta, np.zeros(eta.shape), shapes)
 
     def fit(
         self,
@@ -426,7 +226,7 @@ class CombinedModel(GenericLikelihoodModel):
         choose("cov_type", cov_type, ("nonrobust",))
         problem, start = self._problem, start_params
         if start is not None:
-            start = _as_vector(problem, start, "start_params")
+            start = as_vector(problem, start, "start_params")
         if method in OPTIMISERS and maxiter > 0:
             coordinates = problem.coordinates
             origin = (

@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from operator import methodcaller
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 import pandas as pd
-import patsy
-from statsmodels.base.model import LikelihoodModelResults, LikelihoodResultsWrapper
+from statsmodels.base.model import LikelihoodResultsWrapper
 from statsmodels.base.wrapper import populate_wrapper
 
 from sm_combined.arrays import Floats
 from sm_combined.design.columns import name_rows
 from sm_combined.design.design import NewData
 from sm_combined.design.from_arrays import matrix_rows
-from sm_combined.errors import DataError, NotEstimableError, listing
-from sm_combined.estimation.fit import Fit
+from sm_combined.errors import DataError
 from sm_combined.estimation.methods import MOST_STEPS
 from sm_combined.estimation.points import Rule
 from sm_combined.families.base import DEFINITIONS
 from sm_combined.inference.degrees import Degrees
 from sm_combined.inference.dropping import drop_one
-from sm_combined.inference.effects import predicted_effects
 from sm_combined.inference.heritability import (
     FAMILY_MULTIPLES,
     RatioEstimate,
@@ -32,18 +28,16 @@ from sm_combined.inference.heritability import (
     require_replication,
     shared_terms,
 )
-from sm_combined.inference.limits import parameter_limits, two_sided_p
 from sm_combined.inference.small_sample import kenward_roger
 from sm_combined.results import prediction
 from sm_combined.results.comparison import Comparison, compare
+from sm_combined.results.estimates import Estimates
 from sm_combined.results.prediction import EFFECTS, choose
 from sm_combined.results.ratio import Ratio
-from sm_combined.results.summary import method_name, summarise
+from sm_combined.results.summary import summarise
 from sm_combined.results.tables import (
     blup_table,
-    covariance_tables,
     fit_statistics,
-    link_scale_params,
     ratio_table,
     wald_table,
 )
@@ -52,7 +46,7 @@ from sm_combined.results.text import Report
 _SUBMODELS = ("dispersion", "inflation")
 
 
-class CombinedResults(LikelihoodModelResults):
+class CombinedResults(Estimates):
     """What ``fit()`` returns. It has statsmodels' usual attributes and tests, and those below.
 
     Attributes
@@ -79,207 +73,6 @@ class CombinedResults(LikelihoodModelResults):
         Otherwise the rows less the fixed effects, and `fixed_effects` has each coefficient's.
     """
 
-    def __init__(self, model: Any, fit: Fit, use_t: bool) -> None:
-        super().__init__(
-            model, fit.params.copy(), fit.cov_params, cov_type="nonrobust", use_t=use_t
-        )
-        self._fit = fit
-        optimum, design = fit.optimum, fit.design
-        self.failure, self.converged = optimum.failure, optimum.failure is None
-        self.at_boundary = [fit.coordinates.names[i] for i in np.flatnonzero(fit.on_boundary)]
-        self.method = method_name(fit)
-        self.n_points, self.integration_error = optimum.state.points, optimum.integration_error
-        self.nobs, self.n_dropped = len(design.index), design.n_dropped
-        self.k_fe = len(design.exog_names)
-        by_subjects = len(design.terms) < 2 and not fit.problem.is_linear
-        self.df_resid = fit.df if by_subjects else self.nobs - self.k_fe
-        self.df_model, self.cov_params_default = self.k_fe - model.k_constant, fit.cov_params.copy()
-        self.df_modelwc = fit.params.size
-        self.residual_scale = fit.shapes.p
-        self.mle_retvals = {"converged": self.converged, "iterations": optimum.iterations}
-
-    @cached_property
-    def _degrees(self) -> Degrees:
-        return Degrees(self._fit)
-
-    @property
-    def _df(self) -> Floats:
-        return self._degrees.by_parameter if self.use_t else np.full(self.df_modelwc, np.inf)
-
-    def _constraints(self, hypothesis: Any) -> tuple[Floats, Floats]:
-        parsed = patsy.DesignInfo(self._fit.coordinates.names).linear_constraint(
-            self._padded(hypothesis)
-        )
-        return parsed.coefs, parsed.constants
-
-    def _padded(self, hypothesis: Any) -> Any:
-        """As in ``MixedLM``, a matrix may have columns for the fixed effects only."""
-        if isinstance(hypothesis, tuple) and len(hypothesis) == 2 and np.ndim(hypothesis[0]):
-            return self._padded(hypothesis[0]), hypothesis[1]
-        if isinstance(hypothesis, str | dict) or np.asarray(hypothesis).dtype.kind in "OU":
-            return hypothesis
-        matrix = np.atleast_2d(hypothesis)
-        lacking = (self.df_modelwc - self.k_fe) * (matrix.shape[1] == self.k_fe)
-        return np.pad(matrix, [(0, 0), (0, lacking)])
-
-    def _with_df(self, df: Any) -> CombinedResults:
-        twin = object.__new__(type(self))
-        twin.__dict__.update(self.__dict__, df_resid_inference=df)
-        return twin
-
-    def t_test(self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None) -> Any:
-        """Statsmodels' t test, with the degrees of freedom of each hypothesis."""
-        matrix, values = self._constraints(r_matrix)
-        df = self._degrees.of_rows(matrix)
-        twin = self._with_df(df[0] if np.ptp(df) == 0 else df)
-        return LikelihoodModelResults.t_test(twin, (matrix, values), cov_p, use_t)
-
-    def wald_test(
-        self,
-        r_matrix: Any,
-        cov_p: Any = None,
-        invcov: Any = None,
-        use_f: bool | None = None,
-        df_constraints: int | None = None,
-        scalar: bool = True,
-    ) -> Any:
-        """Statsmodels' Wald test, with the denominator degrees of freedom of the hypothesis."""
-        matrix, values = self._constraints(r_matrix)
-        twin = self._with_df(self._degrees.of_joint(matrix))
-        return LikelihoodModelResults.wald_test(
-            twin, (matrix, values), cov_p, invcov, use_f, df_constraints, scalar
-        )
-
-    @property
-    def llf(self) -> float:
-        """The log-likelihood with every constant, or the pseudo-likelihood; NaN for moments."""
-        return self._fit.llf
-
-    @property
-    def _deviance(self) -> float:
-        return -2 * self.llf if self._fit.optimum.rule.has_likelihood else np.nan
-
-    @property
-    def aic(self) -> float:
-        """Akaike's criterion; NaN without a likelihood. Parameters on a boundary count."""
-        return self._deviance + 2 * self.df_modelwc
-
-    @property
-    def bic(self) -> float:
-        """Schwarz's criterion with n the number of rows; `fit_statistics` has SAS's."""
-        return float(self._deviance + self.df_modelwc * np.log(self.nobs))
-
-    @property
-    def bse(self) -> Floats:
-        """Standard errors from the joint observed information; NaN for a variance at zero."""
-        return self._fit.standard_errors.copy()
-
-    @property
-    def tvalues(self) -> Floats:
-        """Estimates over their standard errors."""
-        return self._fit.params / self.bse
-
-    @property
-    def pvalues(self) -> Floats:
-        """Wald p-values against zero, one-sided for variances that cannot be negative."""
-        return two_sided_p(self.tvalues, self._df) / np.where(
-            self._fit.coordinates.is_bounded, 2, 1
-        )
-
-    def conf_int(self, alpha: float = 0.05) -> Floats:
-        """Confidence limits that stay within each parameter's range.
-
-        Parameters
-        ----------
-        alpha : float
-            The test level: 0.05 gives 95% limits.
-
-        Returns
-        -------
-        DataFrame or ndarray
-            The lower and upper limit of each parameter.
-        """
-        return parameter_limits(self._fit, alpha, self._df)
-
-    def _fixed(self, values: Floats) -> Any:
-        names, values = self._fit.design.exog_names, values[: self.k_fe].copy()
-        return pd.Series(values, index=names) if self.model._labelled else values
-
-    @property
-    def fe_params(self) -> Any:
-        """The fixed effects: on the log mean, the log hazard, or the link of a proportion."""
-        return self._fixed(self._fit.params)
-
-    @property
-    def bse_fe(self) -> Any:
-        """The standard errors of the fixed effects."""
-        return self._fixed(self.bse)
-
-    def _by_row(self, values: Any) -> Any:
-        return pd.Series(values, self._fit.design.index) if np.ndim(values) else float(values)
-
-    def _mixing(self, name: str, reciprocal: bool) -> Any:
-        if self._fit.family.mixing != name:
-            raise AttributeError(f"This model's overdispersion is not a {name.lower()} effect.")
-        k = self._fit.shapes.k
-        with np.errstate(divide="ignore"):
-            return self._by_row(np.where(k < 0, np.nan, np.divide(1, k)) if reciprocal else k)
-
-    @property
-    def gamma_variance(self) -> Any:
-        """0 if there is no gamma effect; by row with ``dispersion``. For NB1, the k of 1 + k."""
-        return self._mixing("Gamma", reciprocal=False)
-
-    @property
-    def gamma_shape(self) -> Any:
-        """The reciprocal of `gamma_variance`; NaN if that is negative."""
-        return self._mixing("Gamma", reciprocal=True)
-
-    @property
-    def beta_precision(self) -> Any:
-        """The sum of the beta effect's shapes; infinite if there is none, by row if it varies."""
-        return self._mixing("Beta", reciprocal=True)
-
-    @property
-    def zero_inflation(self) -> Any:
-        """The probability of a structural zero; by row if it varies."""
-        return self._by_row(self._fit.shapes.z)
-
-    @property
-    def dispersion_params(self) -> pd.Series:
-        """The coefficients of ``dispersion``, on the log scale."""
-        return link_scale_params(self._fit, "kv")
-
-    @property
-    def inflation_params(self) -> pd.Series:
-        """The coefficients of ``inflation``, on the logit scale."""
-        return link_scale_params(self._fit, "z")
-
-    @property
-    def weibull_shape(self) -> float:
-        """The power of time in the cumulative hazard; 1 for the exponential."""
-        if not hasattr(self._fit.family, "survival"):
-            raise AttributeError("Only models of times have a Weibull shape.")
-        return self._fit.shapes.r
-
-    @property
-    def variance_components(self) -> dict[str, pd.DataFrame]:
-        """The covariance matrix of each random term, by its name."""
-        return covariance_tables(self._fit)
-
-    @property
-    def cov_re(self) -> pd.DataFrame:
-        """The covariance matrix of the only random term."""
-        return list(self.variance_components.values())[self._term(None, "cov_re")]
-
-    @cached_property
-    def random_effects(self) -> dict[Any, pd.Series]:
-        """The conditional modes of each group's effects, as in ``MixedLM``."""
-        position = self._term(None, "random effects")
-        term, modes = self._fit.design.terms[position], predicted_effects(self._fit, position).modes
-        effects = pd.Index(term.effects)
-        return {key: pd.Series(row, effects) for key, row in zip(term.levels, modes, strict=True)}
-
     @property
     def fittedvalues(self) -> Floats:
         """Each row's mean given its group's predicted effects, or without if there are none."""
@@ -291,27 +84,6 @@ class CombinedResults(LikelihoodModelResults):
     def resid(self) -> Floats:
         """The response less `fittedvalues`; NaN for a censored time."""
         return self._fit.design.response.exact - self.fittedvalues
-
-    def _term(self, name: str | None, wanted: str) -> int:
-        names = [term.name for term in self._fit.design.terms]
-        if not names:
-            raise NotEstimableError(
-                f"A model without a random term has no {wanted}. Add (1|group)."
-            )
-        if name is not None and name not in names:
-            if same := [n for n in names if set(n.split(":")) == set(str(name).split(":"))]:
-                return names.index(same[0])  # lme4 writes a/b as b:a
-            raise ValueError(f"There is no random term {name!r}. The model has {listing(names)}.")
-        if name is None and len(names) > 1:
-            raise ValueError(
-                f"The model has the random terms {listing(names)}. Name one, as in "
-                f"blups({names[0]!r}) or variance_components[{names[0]!r}]."
-            )
-        return 0 if name is None else names.index(name)
-
-    def _terms(self, names: str | Sequence[str], wanted: str) -> tuple[int, ...]:
-        listed = [names] if isinstance(names, str) else names
-        return tuple(sorted({self._term(name, wanted) for name in listed}))
 
     def fixed_effects(self, df: float | str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """The table of fixed effects.
@@ -705,18 +477,6 @@ class CombinedResults(LikelihoodModelResults):
             prediction.simulate(self._fit, rows, like, effects, nsim or 1, seed), rows.index
         )
         return self._shaped(draws if nsim else draws[0].rename(design.response_name), exog)
-
-    def wald_test_terms(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Not available: the inherited method would test single columns, not terms."""
-        raise NotImplementedError("Use f_test() on a term's coefficients, or compare() two fits.")
-
-    def t_test_pairwise(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Not available: the inherited method needs statsmodels' own record of the formula."""
-        raise NotImplementedError("Use t_test() on the differences of coefficients.")
-
-    def remove_data(self) -> NoReturn:
-        """Not available: limits, BLUPs and heritability are computed from the data."""
-        raise NotImplementedError("A fit needs its data, so they cannot be removed.")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.model._reduce_fit(self._fit, self.use_t)

@@ -1,0 +1,76 @@
+"""Reading the arguments of the constructors."""
+
+from __future__ import annotations
+
+import sys
+from collections import ChainMap
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+from sm_combined.design.formula_input import FormulaInput, gather, with_groups
+from sm_combined.families.base import Family
+from sm_combined.families.counts import Poisson
+from sm_combined.families.gaussian import Gaussian
+from sm_combined.families.links import LINKS
+from sm_combined.families.proportions import Binomial
+from sm_combined.results.prediction import choose
+
+
+def _callers_names(eval_env: Any) -> Mapping[str, Any]:
+    """The names that a formula may use: those of the first frame outside the package."""
+    if not isinstance(eval_env, int):
+        return getattr(eval_env, "namespace", eval_env)
+    if eval_env < 0:
+        return {}
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("sm_combined."):
+        frame = frame.f_back
+    for _ in range(eval_env):
+        frame = frame.f_back or frame
+    return ChainMap(dict(frame.f_locals), frame.f_globals)
+
+
+def family_of(
+    kind: type[Family], given: Collection[str], overdispersion: Any, link: Any = None
+) -> Family:
+    """The family that the constructor's options describe; ``given`` names its other arguments."""
+    choose("overdispersion", overdispersion, (True, False, "linear")[: 3 if kind is Poisson else 2])
+    if "dispersion" in given and not overdispersion and kind is not Gaussian:
+        raise ValueError(
+            "dispersion= describes the overdispersion, so it needs overdispersion=True."
+        )
+    if kind is Poisson:
+        return Poisson(
+            bool(overdispersion), linear=overdispersion == "linear", inflated="inflation" in given
+        )
+    if kind is Binomial:
+        choose("link", link, tuple(LINKS))
+        return Binomial(bool(overdispersion), link=link)
+    return kind(bool(overdispersion))
+
+
+def formula_source(inputs: dict[str, Any], missing: str) -> FormulaInput:
+    """The formula, with its data and the names that it may use."""
+    if ("data" in inputs) == ("exog" in inputs):
+        raise TypeError("A formula needs one table of data: Model('y ~ x + (1|group)', data).")
+    if stray := inputs.keys() & {"exog_re", "status", "entry"}:
+        raise TypeError(f"{stray.pop()}= goes with arrays. Put it in the formula instead.")
+    text, data = with_groups(
+        inputs["formula"],
+        inputs.get("data", inputs.get("exog")),
+        inputs.get("groups"),
+        inputs.get("re_formula"),
+    )
+    arguments = {key: value for key, value in inputs.items() if key in ("offset", "exposure")}
+    names = _callers_names(inputs.get("eval_env", 0))
+    source = gather(
+        text,
+        data,
+        names,
+        arguments,
+        inputs.get("subset"),
+        missing,
+        {name: inputs[name] for name in ("dispersion", "inflation") if name in inputs},
+    )
+    return replace(source, engine=inputs.get("engine", source.engine))
