@@ -163,6 +163,7 @@ def test_example_data_say_whether_they_are_synthetic():
         "cattle": (3116, True),
         "epilepsy": (236, False),
         "kidney": (76, False),
+        "orobanche": (21, False),
     }
     for name, (rows, synthetic) in facts.items():
         load = getattr(datasets, f"load_{name}")

@@ -186,3 +186,36 @@ def test_a_saved_fit_keeps_its_link_and_dispersion(litters):
     options = {"link": "probit", "dispersion": "~ x"}
     res = BinomialBetaNormal("cbind(s, f) ~ x + (1|g)", litters, **options).fit()
     assert pickle.loads(pickle.dumps(res)).summary().as_text() == res.summary().as_text()
+
+
+def test_the_default_heritability_does_not_vanish_at_even_odds():
+    rng, g = np.random.default_rng(0), np.repeat(np.arange(300), 20)
+    y = rng.random(g.size) < special.expit(rng.normal(size=300))[g]
+    res = BinomialBetaNormal(y, groups=g).fit()
+    pairs = y.reshape(-1, 20)
+    wanted = np.corrcoef(pairs.T)[np.triu_indices(20, 1)].mean()
+    assert abs(float(res.heritability()) - wanted) < 0.01
+    assert res.heritability(design="half_sib").definition == "narrow"
+
+
+@pytest.mark.parametrize("method", ["auto", "laplace", "pql"])
+def test_groups_that_decide_the_outcome_have_no_finite_variance(litters, method):
+    model = BinomialBetaNormal("y ~ 1 + (1|g)", litters.assign(y=litters.g < 12))
+    with pytest.warns(UserWarning, match="no level has both"):
+        assert not model.fit(method).converged
+
+
+def test_one_trial_to_a_level_is_refused(litters):
+    with pytest.raises(DataError, match="'id' has one trial"):
+        BinomialBetaNormal("y ~ 1 + (1|id)", litters.assign(y=litters.x > 0, id=range(150)))
+
+
+def test_rows_without_trials_are_dropped(litters):
+    data = litters.copy()
+    data.loc[[3, 40], ["s", "f"]] = 0
+    wanted = BinomialBetaNormal("cbind(s, f) ~ 1 + (1|g)", litters.drop([3, 40])).fit()
+    by_formula = BinomialBetaNormal("cbind(s, f) ~ 1 + (1|g)", data)
+    for model in (by_formula, BinomialBetaNormal(data[["s", "f"]], groups=data.g)):
+        res = model.fit()
+        assert res.n_dropped == 2
+        assert_allclose(res.llf, wanted.llf)

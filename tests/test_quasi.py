@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import special
 
 from sm_combined import DataError, FormulaError, NotEstimableError, QuasiGLM, datasets
 
@@ -71,3 +72,19 @@ def test_a_rate_model():
 def test_random_terms_are_sent_to_the_mixed_model():
     with pytest.raises(FormulaError, match="BinomialBetaNormal"):
         seeds("extract + (1|plate)")
+
+
+def test_limits_of_a_prediction_are_those_of_its_logit():
+    res = seeds("extract")
+    table = res.get_prediction({"extract": ["bean", None]}).summary_frame()
+    p = special.expit(res.params.iloc[0])
+    assert_allclose(table.iloc[0, :2], [p, p * (1 - p) * res.bse.iloc[0]])
+    assert table.iloc[1].isna().all()
+
+
+def test_separation_is_no_convergence():
+    data = pd.DataFrame({"y": [0, 0, 3, 5], "line": list("aabb")})
+    with pytest.warns(UserWarning, match="only zeros"):
+        res = QuasiGLM("y ~ line", data, "poisson").fit()
+    assert not res.converged
+    assert "Not converged" in res.summary().as_text()

@@ -120,6 +120,10 @@ def _not_numbers(series: pd.Series, labels: Labels, bad: list[bool], advice: str
     culprits = [str(level) for level, wrong in zip(labels.levels, bad, strict=True) if wrong]
     if any("," in text and _LOCAL_NUMBER.fullmatch(text) for text in culprits):
         fix = "Read the file with decimal=',' or thousands=',', whichever the comma is."
+    elif all(bad) and len(bad) == 2:
+        fix = (
+            f"For an outcome with two labels, write a condition: {series.name} == {culprits[1]!r}."
+        )
     else:
         fix = "Correct it, or read the file with na_values= if it marks a missing value."
     found = name_rows(series.index, rows, labels.values())

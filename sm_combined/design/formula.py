@@ -202,7 +202,10 @@ def right_side(text: Any, what: str, columns: Collection[object]) -> str:
     *before, (_, terms) = _split(_quote_awkward_names(text, columns), "~")
     if not terms or any(side for _, side in before):
         raise FormulaError(f"{what} takes a formula without a response, such as '~ site'.")
-    _refuse_stray_bars(terms)
+    try:
+        _refuse_stray_bars(terms)
+    except FormulaError:
+        raise FormulaError(f"The {what} formula takes no random terms: {terms!r}.") from None
     return terms
 
 

@@ -28,7 +28,7 @@ from sm_combined.design.design import (
     total_offset,
 )
 from sm_combined.design.frame import Frame, per_row
-from sm_combined.design.response import Parts, missing_response, read_response
+from sm_combined.design.response import Parts, missing_response, read_response, without_trials
 from sm_combined.design.submodels import Submodel, submodel
 from sm_combined.design.terms import (
     cross,
@@ -263,6 +263,8 @@ def array_design(
     lacking |= {f"{what} {n}": np.isnan(c) for what, cs in varying.items() for n, c in cs.items()}
     lacking |= {f"exog_re {n}": is_missing(column) for n, column in random.items()}
     lacking[response_name] = missing_response({n: np.isnan(v) for n, v in parts.values.items()})
+    if "failures" in parts.values:
+        lacking[response_name] |= without_trials(parts.values)
     kept = complete_rows(lacking, index, missing)
     values = {part: column[kept] for part, column in parts.values.items()}
     response = read_response(family, Parts(values, parts.names, index[kept]))

@@ -40,6 +40,7 @@ from sm_combined.design.response import (
     missing_response,
     read_response,
     response_expressions,
+    without_trials,
 )
 from sm_combined.design.submodels import Submodel, submodel
 from sm_combined.design.terms import (
@@ -127,9 +128,14 @@ def formula_design(source: FormulaInput, family: Family, relationships: Any) -> 
     missing[formula.response] = missing_response({n: lacks(piece) for n, piece in parts.items()})
     complete = complete_rows(missing, data.index, source.missing)
     frame = Frame(columns, data.index, source.context).keep(complete)
+    values = {name: frame.numbers(piece) for name, piece in parts.items()}
+    if "failures" in parts and (empty := without_trials(values)).any():
+        missing[formula.response][np.flatnonzero(complete)[empty]] = True
+        complete = complete_rows(missing, data.index, source.missing)
+        frame = Frame(columns, data.index, source.context).keep(complete)
+        values = {name: part[~empty] for name, part in values.items()}
     groups = {name: labels[complete] for name, labels in groups.items()}
 
-    values = {name: frame.numbers(piece) for name, piece in parts.items()}
     response = read_response(family, Parts(values, parts, frame.index))
     in_fixed = {name: frame.columns[name] for name in variables_in([formula.fixed], roles)}
     factors = {name: column for name, column in in_fixed.items() if isinstance(column, Labels)}

@@ -43,6 +43,13 @@ def _is_plainly_identified(design: Design, with_residual: bool) -> bool:
 
 def require_identified(design: Design, residual_names: list[str]) -> None:
     """Refuse a design whose variance components cannot be separated, and name them."""
+    if (trials := design.response.trials) is not None:
+        for term in design.terms:
+            if not term.relationship and np.bincount(term.codes, trials).max() == 1:
+                raise DataError(
+                    f"Each level of {term.name!r} has one trial and no relatives, so the data say "
+                    "nothing about its variance. Group by family, or give relationships=."
+                )
     if _is_plainly_identified(design, bool(residual_names)):
         return
     whiten, rows = invert_triangular(design.exog_factor), len(design.index)

@@ -81,6 +81,11 @@ def missing_response(missing: dict[str, Bools]) -> Bools:
     return np.logical_or.reduce(list(missing.values()))
 
 
+def without_trials(values: dict[str, Floats]) -> Bools:
+    """The rows of ``cbind(successes, failures)`` that recorded nothing, and so count as missing."""
+    return (values["successes"] == 0) & (values["failures"] == 0)
+
+
 def _whole_numbers(parts: Parts, part: str, advice: str = "") -> Floats:
     y = parts.values[part]
     parts.refuse(part, y < 0, "hold counts, which are not negative")
@@ -99,14 +104,13 @@ def _counts(parts: Parts) -> Counts:
 def _proportions(parts: Parts) -> Proportions:
     if "y" in parts.values:
         y = parts.values["y"]
-        advice = (
-            "For several trials in a row, write cbind(successes, failures); or a condition, y == 2."
-        )
+        advice = "For several trials in a row, write cbind(successes, failures)."
+        advice += " For other codes, write a condition such as y == 2." * bool((y % 1 == 0).all())
         parts.refuse("y", (y != 0) & (y != 1), "be 0 or 1", advice)
         return Proportions(y, 1 - y)
+    advice = "Those rows have more successes than trials."
+    parts.refuse("failures", parts.values["failures"] < 0, "not be negative", advice)
     successes, failures = (_whole_numbers(parts, part) for part in ("successes", "failures"))
-    need = f"be above 0 where {parts.names['successes']!r} is 0"
-    parts.refuse("failures", successes + failures == 0, need, "Remove rows without trials.")
     return Proportions(successes, failures)
 
 

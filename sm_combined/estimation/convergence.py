@@ -5,11 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from sm_combined.arrays import Bools
+from sm_combined.design.columns import name_rows
+from sm_combined.design.design import Design
 from sm_combined.design.separation import name_cells
 from sm_combined.errors import listing
 from sm_combined.estimation.local import Peak
 from sm_combined.estimation.newton import Quadratic
 from sm_combined.estimation.problem import Problem, State
+from sm_combined.likelihood.shapes import ARGUMENTS
 
 PARETO_LIMIT = (
     "The likelihood has no maximum: it is highest in the Pareto limit, where the Weibull shape "
@@ -69,10 +72,51 @@ def diagnose_separation(problem: Problem) -> str:
     )
 
 
+def _pure_groups(design: Design) -> str | None:
+    """Groups that each have only successes or only failures ask for an infinite variance."""
+    trials = design.response.trials
+    if trials is None:
+        return None
+    for term in (term for term in design.terms if term.effects[0] == "Intercept"):
+        totals = np.bincount(term.codes, trials)
+        means = np.bincount(term.codes, trials * design.response.recorded) / np.maximum(totals, 1)
+        if not term.relationship and totals.max() > 1 and (means * (1 - means) < 1e-14).all():
+            return (
+                f"There is no finite estimate of the variance of {term.name!r}: no level has both "
+                "successes and failures, so the level decides the outcome, as a major gene would. "
+                "Analyse one record for each level."
+            )
+    return None
+
+
+def _submodel_at_its_end(problem: Problem, state: State) -> str | None:
+    """A dispersion or an inflation that runs to an end which its formula cannot reach."""
+    shapes, index = problem.coordinates.shapes(state.point), problem.design.index
+    for symbol, part in problem.coordinates.parts.items():
+        if part.submodel is None:
+            continue
+        values, what = getattr(shapes, symbol), ARGUMENTS[symbol]
+        if symbol == "z" and (certain := values > 0.999).any():
+            levels = np.array(part.names)[part.submodel.matrix[certain].any(axis=0)]
+            return (
+                f"The inflation tends to 1 in {name_rows(index, certain)}, which have only zeros; "
+                f"see {listing(levels)}. Remove those rows, or merge levels."
+            )
+        if part.is_linked and symbol != "v" and (vanishing := values < 1e-6).any():
+            return (
+                f"The {what} tends to 0 in {vanishing.sum()} of {values.size} rows, so its "
+                f"coefficients have no finite estimate. Use {what}='~ 1' or a single factor, which "
+                "can be 0, or leave it out."
+            )
+    return None
+
+
 def diagnose(problem: Problem, peak: Peak, out_of_steps: bool) -> str | None:
     """Why this is not a maximum; None if it is one."""
     if problem.separation is not None:
         return diagnose_separation(problem)
+    if (pure := _pure_groups(problem.design)) is not None:
+        return pure
     state, names = peak.state, np.array(problem.coordinates.names)
     if state.value == -np.inf:
         return "The log-likelihood cannot be evaluated at the starting values."
@@ -95,6 +139,8 @@ def diagnose(problem: Problem, peak: Peak, out_of_steps: bool) -> str | None:
             "at which the marginal covariance stops being positive definite. Fit with "
             "nobound=False."
         )
+    if (at_end := _submodel_at_its_end(problem, state)) is not None:
+        return at_end
     if out_of_steps:
         return (
             "The iteration limit was reached before a maximum. Raise maxiter; if the estimates "

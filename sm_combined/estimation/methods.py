@@ -44,7 +44,7 @@ def rule_for(
         raise ValueError(f"n_points goes with quadrature, not with method={method!r}.")
     if not family.is_plain or problem.design.submodels:
         raise ValueError(
-            f"method={method!r} takes no dispersion formula, inflation or linear overdispersion. "
+            "Pseudo-likelihood and moments take no dispersion formula, inflation or NB1. "
             "Pseudo-likelihood's own linear form is overdispersion=False with residual_scale=True."
         )
     if not has_moments and (family.overdispersion or not is_pseudo):

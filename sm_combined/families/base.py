@@ -141,6 +141,8 @@ class Family(ABC, Generic[R]):
     scaled: bool = False
 
     name: ClassVar[str]
+    #: The heritabilities that suit the family; the first is the default.
+    definitions: ClassVar[tuple[str, ...]] = DEFINITIONS
     mixing: ClassVar[str] = "Gamma"  # the distribution of the overdispersion effect
     quiet_rows: ClassVar[str]  # what rows with a drift of -1 have in common
 

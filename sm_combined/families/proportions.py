@@ -118,6 +118,8 @@ class Binomial(Family[Proportions]):
     name = "Binomial"
     quiet_rows = "no successes"
     mixing = "Beta"
+    # Near a half, removing the genetic effect leaves the variance as it was, so H2 would be 0.
+    definitions = ("observed", "narrow", "latent")
 
     def parameter_name(self, symbol: str) -> str:
         return "beta_dispersion" if symbol == "k" else super().parameter_name(symbol)

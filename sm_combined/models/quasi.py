@@ -107,8 +107,9 @@ class QuasiGLM:
             raise DataError(
                 "No degrees of freedom are left to estimate a dispersion. Pass scale=1."
             )
-        if problem.separation is not None:
-            warnings.warn(diagnose_separation(problem), ConvergenceWarning, stacklevel=2)
+        failure = None if problem.separation is None else diagnose_separation(problem)
+        if failure is not None:
+            warnings.warn(failure, ConvergenceWarning, stacklevel=2)
         model = self._glm(np.arange(len(design.exog_names)))
         glm = _quietly(
             model, scale={"pearson": "X2", "deviance": "dev", 1: 1.0}[scale], use_t=not is_fixed
@@ -116,7 +117,7 @@ class QuasiGLM:
         # statsmodels weights the log-likelihood of a proportion, which is not the binomial one.
         point = problem.coordinates.point_of(glm.params.to_numpy(), "The estimates")
         llf = problem.values(point, 1).value
-        return QuasiResults(self, glm, scale, llf)
+        return QuasiResults(self, glm, scale, llf, failure)
 
 
 def _quietly(model: GLM, **options: Any) -> Any:

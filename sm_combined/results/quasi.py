@@ -11,12 +11,14 @@ from scipy import special
 from statsmodels.iolib.smpickle import save_pickle
 
 from sm_combined.design.design import Design, NewData
+from sm_combined.design.formula import factors_of
 from sm_combined.errors import NotEstimableError
 from sm_combined.inference.dropping import droppable
 from sm_combined.results.prediction import choose
 from sm_combined.results.summary import coefficient_panel
 from sm_combined.results.tables import ratio_table, wald_table
 from sm_combined.results.text import Panel, Report, number, probability
+from sm_combined.results.wald import WaldResults
 
 
 class QuasiResults:
@@ -31,11 +33,17 @@ class QuasiResults:
         Pearson's chi-square and the deviance, each over the residual degrees of freedom.
     scale : float
         The dispersion that the standard errors use.
+    converged, failure : bool, str or None
+        Whether every estimate is finite and settled, and why not.
     llf, aic, bic : float
         NaN unless the scale is fixed at 1.
     """
 
-    def __init__(self, source: Any, glm: Any, scale: str | float, llf: float) -> None:
+    def __init__(
+        self, source: Any, glm: Any, scale: str | float, llf: float, failure: str | None
+    ) -> None:
+        self.failure = failure or (None if glm.converged else "The iteration did not settle.")
+        self.converged = self.failure is None
         self.glm, self._source, self._scale = glm, source, scale
         self._design: Design = source._problem.design
         self._kind, self._refit = "fixed" if scale == 1 else str(scale), source._deviance
@@ -120,7 +128,7 @@ class QuasiResults:
         return table.rename_axis(columns=f"F on the {divisor.replace('_', ' ')}")
 
     def deviance_table(self) -> pd.DataFrame:
-        """The analysis of deviance, adding the terms in order.
+        """The analysis of deviance, adding the terms in order, main effects first.
 
         Returns
         -------
@@ -129,7 +137,8 @@ class QuasiResults:
             is over the Pearson dispersion. With the scale fixed, it is a chi-square ``statistic``.
         """
         design, rows = self._design, {}
-        terms = {n: at for n, at in design.fixed_terms.items() if design.encoder.variables(n)}
+        ordered = sorted(design.fixed_terms, key=lambda name: len(factors_of(name)))
+        terms = {n: design.fixed_terms[n] for n in ordered if design.encoder.variables(n)}
         kept = np.ones(len(design.exog_names), bool)
         for at in terms.values():
             kept[at] = False
@@ -184,6 +193,30 @@ class QuasiResults:
         )
         return pd.Series(values, rows.index, name=which)
 
+    def get_prediction(self, exog: Any = None, *, offset: Any = None, exposure: Any = None) -> Any:
+        """Means with their standard errors and limits.
+
+        Parameters
+        ----------
+        exog, offset, exposure : optional
+            As in `predict`.
+
+        Returns
+        -------
+        statsmodels PredictionResults
+            Its ``summary_frame()`` is the table.
+        """
+        rows = self._design.rows(NewData(exog, {"offset": offset, "exposure": exposure}))
+        matrix = np.full((rows.complete.size, rows.exog.shape[1] + 1), np.nan)
+        matrix[rows.complete] = np.column_stack([rows.exog, rows.offset])
+        return self.glm.get_prediction(
+            matrix[:, :-1], offset=matrix[:, -1], transform=False, row_labels=rows.index
+        )
+
+    # The GLM has a matrix and no formula, so it would test single columns.
+    wald_test_terms = WaldResults.wald_test_terms
+    t_test_pairwise = WaldResults.t_test_pairwise
+
     def summary(self, alpha: float = 0.05) -> Report:
         """The deviances, both dispersions and the coefficients.
 
@@ -211,6 +244,7 @@ class QuasiResults:
             ]
         except NotEstimableError as reason:
             notes = [str(reason)]
+        notes += [f"Not converged. {self.failure}"] * (not self.converged)
         title = f"{'Quasi-' * (not is_fixed)}{type(glm.family).__name__} Model Results"
         return Report(
             title, [Panel(rows, "lrlr"), coefficient_panel(self.fixed_effects(alpha), alpha)], notes

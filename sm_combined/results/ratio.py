@@ -10,7 +10,6 @@ import pandas as pd
 
 from sm_combined.arrays import Floats
 from sm_combined.errors import NotEstimableError
-from sm_combined.families.base import DEFINITIONS
 from sm_combined.inference.heritability import RatioEstimate
 from sm_combined.results.text import Panel, Report, limit_headings, number
 
@@ -129,7 +128,7 @@ class Ratio:
         statsmodels.iolib.summary.Summary
         """
         source, fit = self._source, self._source.fit
-        others = [d for d in DEFINITIONS if d != self.definition and self.name == "heritability"]
+        others = [d for d in fit.family.definitions if d != self.definition and self.name != "icc"]
         exists = fit.family.has_variance(fit.shapes)
         if source.multiple > 1:
             others = [d for d in others if d in ("narrow", "latent")]
@@ -153,6 +152,11 @@ class Ratio:
             notes.append(
                 "The observed scale is that of each row's proportion, out of its own trials. The "
                 "link scale is that of the liability."
+            )
+        if self.definition not in fit.family.definitions:
+            notes.append(
+                "This definition does not suit proportions: near a half it is about 0, however "
+                "large the genetic variance."
             )
         if source.multiple > 1:
             notes.append(

@@ -244,7 +244,7 @@ class CombinedResults(Estimates):
     def heritability(
         self,
         genetic: str | Sequence[str] | None = None,
-        definition: str = "combined",
+        definition: str | None = None,
         design: str | None = None,
         at: Any = None,
         ci: str = "delta",
@@ -262,10 +262,11 @@ class CombinedResults(Estimates):
         genetic : str or list of str, optional
             The random terms that are genetic; the others count as non-genetic variance. It is
             needed unless there is one term, or just one with relationships.
-        definition : {"combined", "observed", "narrow", "latent"}
+        definition : {"combined", "observed", "narrow", "latent"}, optional
             Oliveira's H2; the share of the observed variance between genetic groups; its additive
             part, which belongs in the breeder's equation; or the share on the link scale, which
-            for proportions is also called "liability".
+            for proportions is also called "liability". The default is "combined", but for
+            proportions "observed".
         design : {"half_sib", "full_sib"}, optional
             The term is a family effect, whose variance is a quarter or half of the additive one.
             The result is then the narrow-sense value, unless the definition is "latent".
@@ -292,6 +293,8 @@ class CombinedResults(Estimates):
             variance of a time and that does not exist.
         """
         call = dict(locals())
+        is_default = definition is None
+        definition = self._fit.family.definitions[0] if definition is None else definition
         definition = "latent" if definition == "liability" else definition
         choose("definition", definition, DEFINITIONS)
         choose("design", design, tuple(FAMILY_MULTIPLES))
@@ -300,7 +303,9 @@ class CombinedResults(Estimates):
         else:
             terms = self._terms([None] if genetic is None else genetic, "heritability")  # type: ignore[list-item]
         if design is not None:
-            if definition == "observed" or (design == "half_sib" and len(terms) > 1):
+            if (definition == "observed" and not is_default) or (
+                design == "half_sib" and len(terms) > 1
+            ):
                 raise ValueError(
                     "design= scales one family variance to the additive one, so it does not go "
                     "with definition='observed'. For a sire and a dam term together, use "

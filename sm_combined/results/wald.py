@@ -143,7 +143,7 @@ class WaldResults(LikelihoodModelResults):
 
     def wald_test_terms(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Not available: the inherited method would test single columns, not terms."""
-        raise NotImplementedError("Use f_test() on a term's coefficients, or compare() two fits.")
+        raise NotImplementedError("Use f_test() on a term's coefficients, or drop1().")
 
     def t_test_pairwise(self, *args: Any, **kwargs: Any) -> NoReturn:
         """Not available: the inherited method needs statsmodels' own record of the formula."""
