@@ -42,6 +42,8 @@ ROWS = [
     (ours("counts_100k"), Run("glmm", "counts_100k", "quad"), 20),
     (ours("counts_100k"), Run("gpboost", "counts_100k", "laplace"), 3),
     (ours("poisson_100k"), Run("glmm", "poisson_100k", "laplace"), 4),
+    (ours("binomial_50k"), Run("glmm", "binomial_50k", "quad"), 5),
+    (ours("binomial_50k", "laplace"), Run("glmm", "binomial_50k", "laplace"), 2),
     (ours("trial"), Run("glmm", "trial", "quad"), 2),
     (ours("slopes_50k", "laplace"), Run("glmm", "slopes_50k", "laplace"), 4),
     (ours("survival_100k"), ours("counts_100k"), 1 / 2.5),

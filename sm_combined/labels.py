@@ -1,6 +1,7 @@
 """When two labels name the same thing, however pandas happened to read them."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,6 +12,11 @@ from sm_combined.arrays import Ints
 from sm_combined.errors import DataError
 
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
+
+
+def clean_text(label: str) -> str:
+    """Without what cannot be seen: outer spaces, and the two ways to encode an accent."""
+    return unicodedata.normalize("NFC", label.strip())
 
 
 def plain_label(label: Any) -> Any:
@@ -24,7 +30,7 @@ def plain_label(label: Any) -> Any:
 
 def label_key(label: Any) -> str:
     """What must agree for two labels to be the same, so that 12, 12.0 and "12" match."""
-    return (label if type(label) is str else str(plain_label(label))).strip()
+    return clean_text(label if type(label) is str else str(plain_label(label)))
 
 
 def _loosely(key: str) -> str:

@@ -169,3 +169,13 @@ def test_example_data_say_whether_they_are_synthetic():
         load = getattr(datasets, f"load_{name}")
         assert (len(load()), load().attrs["synthetic"]) == (rows, synthetic)
         assert load.__doc__.startswith("Synthetic" if synthetic else "Real")
+
+
+def test_labels_that_look_the_same_are_merged_or_pointed_out(counts):
+    data = counts.assign(g=counts.g + "\u00e9")
+    wanted = PoissonGammaNormal("y ~ 1 + (1|g)", data).fit().llf
+    data.loc[0, "g"] = "G00e\u0301"
+    assert PoissonGammaNormal("y ~ 1 + (1|g)", data).fit().llf == wanted
+    data.loc[0, "g"] = "G00\u00e9."
+    with pytest.warns(UserWarning, match="full stop"):
+        PoissonGammaNormal("y ~ 1 + (1|g)", data)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 import re
+import unicodedata
 import warnings
 from collections import defaultdict
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import pandas as pd
 
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import DataError, LabelWarning, listing
-from sm_combined.labels import label_key, match_labels, plain_label
+from sm_combined.labels import clean_text, label_key, match_labels, plain_label
 
 _MISSING_MARKS = {".", "-", "?", "na", "n/a", "nan", "null", "#n/a", "#div/0!", "#value!"}
 _LOCAL_NUMBER = re.compile(r"[-+\u2212]?\d[\d.,\s']*%?")
@@ -72,7 +73,7 @@ def as_labels(series: pd.Series) -> Labels:
     else:
         codes, uniques = pd.factorize(series)
         levels = uniques.tolist()
-    levels = [level.strip() if isinstance(level, str) else level for level in levels]
+    levels = [clean_text(level) if isinstance(level, str) else level for level in levels]
     kinds = {isinstance(level, str) for level in levels if level != ""}
     if len(kinds) > 1:
         levels = [label_key(level) for level in levels]
@@ -92,15 +93,16 @@ def as_labels(series: pd.Series) -> Labels:
 def warn_of_case_twins(name: str, labels: Labels) -> None:
     """Genotypes "Aa" and "aa" do differ, so labels that differ only in case are never merged."""
     text = [level for level in labels.levels if isinstance(level, str)]
-    if len({level.casefold() for level in text}) == len(text):
+    keys = [unicodedata.normalize("NFKC", level).casefold().rstrip(".") for level in text]
+    if len(set(keys)) == len(text):
         return
     spellings = defaultdict(list)
-    for level in text:
-        spellings[level.casefold()].append(level)
+    for key, level in zip(keys, text, strict=True):
+        spellings[key].append(level)
     twins = listing(tuple(found) for found in spellings.values() if len(found) > 1)
     warnings.warn(
-        f"Column {name!r} has labels that differ only in case, which count as different levels: "
-        f"{twins}. If they are one level, use .str.lower() on the column.",
+        f"Column {name!r} has labels that differ only in case, width or a final full stop, "
+        f"which count as different levels: {twins}. If they are one level, recode the column.",
         LabelWarning,
         stacklevel=2,
     )
