@@ -38,10 +38,10 @@ def integrate_and_maximise(
     """The optimum under this rule, and the problem whose likelihood was used in the end."""
     if not problem.design.terms or rule.method == "quad":
         return problem, maximise(problem, rule, start, most_steps)
-    plain, corrected = problem.using("ml"), problem.using("ep")
+    plain = problem.using("ml")
     if rule.method == "auto" and plain.likelihood.dimensions:
         return plain, maximise(plain, rule, start, most_steps)
-    optimum = maximise(plain, Rule("quad", 1), start, most_steps)
+    optimum, corrected = maximise(plain, Rule("quad", 1), start, most_steps), problem.using("ep")
     usable = optimum.failure is None or problem.separation is not None
     if (
         optimum.iterations >= most_steps or optimum.failure == PARETO_LIMIT
