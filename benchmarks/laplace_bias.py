@@ -3,7 +3,7 @@
     python benchmarks/laplace_bias.py [--runs 100] [PATTERN]
 
 Bias is the mean estimate over the true value, less one, for narrow-sense heritability of counts and
-latent heritability of times. Its Monte Carlo standard error is in brackets.
+latent heritability otherwise. Its Monte Carlo standard error is in brackets.
 """
 
 import argparse
@@ -14,9 +14,9 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from sm_combined import Pedigree, PoissonGammaNormal, WeibullGammaNormal
+from sm_combined import BinomialBetaNormal, Pedigree, PoissonGammaNormal, WeibullGammaNormal
 
-# name: (design, outcome, genetic variance, gamma variance, typical count or share censored)
+# name: (design, outcome, genetic variance, gamma variance, typical count, odds or share censored)
 CASES = {
     "animal, counts of 5, gamma": ("animal", "count", 0.2, 0.2, 5),
     "animal, counts of 1, gamma": ("animal", "count", 0.3, 0.3, 1),
@@ -25,6 +25,8 @@ CASES = {
     "animal, times": ("animal", "time", 0.5, 0, 0),
     "animal, times, gamma": ("animal", "time", 0.5, 0.3, 0),
     "animal, times, 70% censored": ("animal", "time", 0.5, 0, 0.7),
+    "animal, 0/1": ("animal", "binary", 1.0, 0, 0.5),
+    "crossed, 0/1": ("crossed", "binary", 1.0, 0, 0.5),
     "crossed, counts of 0.3, gamma": ("crossed", "count", 0.5, 0.3, 0.3),
     "crossed, times, 70% censored": ("crossed", "time", 0.5, 0, 0.7),
 }
@@ -68,6 +70,10 @@ def run(case, seed):
         data["y"] = rng.poisson(level * rate)
         model, definition = PoissonGammaNormal(f"y ~ {terms}", data, **options), "narrow"
         truth = genetic / (np.exp(-total / 2) / level + (1 + k) * np.exp(total) - 1)
+    elif outcome == "binary":
+        data["y"] = rng.random(rate.size) < 1 - 1 / (1 + level * rate)
+        model, definition = BinomialBetaNormal(f"y ~ {terms}", data, **options), "latent"
+        truth = genetic / (total + np.pi**2 / 3)
     else:
         time = (rng.exponential(size=rate.size) / rate) ** (1 / WEIBULL_SHAPE)
         end = np.quantile(time, 1 - level)
