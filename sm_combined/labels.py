@@ -28,6 +28,11 @@ def plain_label(label: Any) -> Any:
     return int(label) if is_whole else label
 
 
+def clean_label(label: Any) -> Any:
+    """An identifier as it is kept: `clean_text` for text, `plain_label` for the rest."""
+    return plain_label(clean_text(label) if isinstance(label, str) else label)
+
+
 def label_key(label: Any) -> str:
     """What must agree for two labels to be the same, so that 12, 12.0 and "12" match."""
     return clean_text(label if type(label) is str else str(plain_label(label)))

@@ -44,6 +44,11 @@ class BlockCovariance:
         factor[self.rows, self.columns] = entries
         return factor
 
+    def symmetric(self, entries: Floats) -> Floats:
+        """The symmetric matrix with these entries in its lower triangle."""
+        lower = self.factor(entries)
+        return lower + np.tril(lower, -1).T
+
     def whitened(self, entries: Floats) -> Floats:
         """``L L'``, the covariance of the effects of the orthonormal columns."""
         factor = self.factor(entries)

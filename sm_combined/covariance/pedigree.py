@@ -14,7 +14,7 @@ from sm_combined.arrays import Floats, Ints
 from sm_combined.covariance.descent import inbreed, parents_first, transmit
 from sm_combined.covariance.relationship import MOST_INDIVIDUALS, Relationship
 from sm_combined.errors import DataError, listing
-from sm_combined.labels import clean_text, label_key, match_labels, plain_label
+from sm_combined.labels import clean_label, label_key, match_labels
 
 _MARKS = ("", "0", "0.0", ".", "*", "-", "--", "?", "-1", "-9", "-99", "-999")
 UNKNOWN = (*_MARKS, "na", "n/a", "nan", "<na>", "none", "null", "unknown", "unk")
@@ -28,9 +28,7 @@ def _distinct(column: pd.Series) -> tuple[Ints, list[Any]]:
             "as, so digits are lost. Read the file with dtype=str."
         )
     codes, uniques = pd.factorize(column)
-    return codes, [
-        clean_text(x) if isinstance(x, str) else plain_label(x) for x in uniques.tolist()
-    ]
+    return codes, list(map(clean_label, uniques.tolist()))
 
 
 class Pedigree(Relationship):

@@ -13,7 +13,7 @@ from scipy.linalg import lapack
 
 from sm_combined.arrays import Floats
 from sm_combined.errors import DataError, listing
-from sm_combined.labels import clean_text, label_key, match_labels, plain_label
+from sm_combined.labels import clean_label, label_key, match_labels
 
 # A singular matrix has no inverse, so its null directions get this share of the mean diagonal.
 _RIDGE = 1e-8
@@ -73,7 +73,7 @@ def _aligned(frame: pd.DataFrame, name: str) -> tuple[list[Any], Floats]:
         )
     if len(frame) > MOST_INDIVIDUALS:
         raise DataError(f"{what} has {len(frame)} individuals; the limit is {MOST_INDIVIDUALS}.")
-    labels = [plain_label(clean_text(x) if isinstance(x, str) else x) for x in frame.index]
+    labels = list(map(clean_label, frame.index))
     if twice := [key for key, count in Counter(map(label_key, labels)).items() if count > 1]:
         raise DataError(f"{what} has more than one row for {listing(twice)}.")
     columns = match_labels(labels, list(frame.columns))

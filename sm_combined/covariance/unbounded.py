@@ -13,12 +13,8 @@ class UnboundedCovariance(BlockCovariance):
 
     is_bounded = False
 
-    def _symmetric(self, entries: Floats) -> Floats:
-        lower = self.factor(entries)
-        return lower + np.tril(lower, -1).T
-
     def whitened(self, entries: Floats) -> Floats:
-        return self._symmetric(entries)
+        return self.symmetric(entries)
 
     def derivatives(self, entries: Floats) -> Floats:
         return np.maximum(self.basis, self.basis.swapaxes(1, 2))
@@ -27,9 +23,7 @@ class UnboundedCovariance(BlockCovariance):
         return np.zeros((entries.size, entries.size))
 
     def entries(self, values: Floats, smallest_pivot: float = 0.0) -> Floats:
-        return (self._unwhiten @ self._symmetric(values) @ self._unwhiten.T)[
-            self.rows, self.columns
-        ]
+        return (self._unwhiten @ self.symmetric(values) @ self._unwhiten.T)[self.rows, self.columns]
 
     def is_valid(self, entries: Floats) -> bool:
         return bool(np.linalg.eigvalsh(self.whitened(entries))[0] >= 0)

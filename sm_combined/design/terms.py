@@ -143,6 +143,11 @@ class RandomTerm:
         """The number of levels that have records."""
         return int(np.count_nonzero(self.sizes))
 
+    @property
+    def df(self) -> int:
+        """NLMIXED's degrees of freedom: the groups less the effects of each."""
+        return max(self.n_recorded - len(self.effects), 1)
+
     @cached_property
     def mean_diagonal(self) -> float:
         """Of the relationship matrix, over the records: one plus their mean inbreeding."""

@@ -50,8 +50,7 @@ def _finest_first(problem: Problem) -> list[int]:
             'method="moments" needs exact times, and there is censoring or delayed entry in '
             f"{name_rows(design.index, censored)}. Use the likelihood."
         )
-    level = problem.project(np.ones(problem.n_rows))
-    if level @ level < 1 - 1e-6:
+    if not problem.has_constant:
         raise ValueError('method="moments" needs an intercept, or a factor with all its levels.')
     return order
 
@@ -61,10 +60,7 @@ class _Inversion:
 
     def __init__(self, problem: Problem, family: LogLinkFamily, order: list[int]) -> None:
         self._coordinates, self._family, self._order = problem.coordinates, family, order
-        self._level, self._lowest = (
-            problem.project(np.ones(problem.n_rows)),
-            problem.setting.lowest_gamma,
-        )
+        self._level, self._lowest = problem.level, problem.setting.lowest_gamma
 
     def __call__(self, estimate: Floats) -> Floats:
         coordinates, family = self._coordinates, self._family

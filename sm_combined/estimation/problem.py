@@ -90,6 +90,16 @@ class Problem:
         """The least-squares coefficients of these values on the orthonormal design."""
         return values @ self.design.exog @ self._whiten / self.n_rows
 
+    @cached_property
+    def level(self) -> Floats:
+        """The coefficients that come closest to a predictor of 1 in every row."""
+        return self.project(np.ones(self.n_rows))
+
+    @property
+    def has_constant(self) -> bool:
+        """Whether the fixed effects span an intercept."""
+        return bool(self.level @ self.level > 1 - 1e-6)
+
     def predictor(self, coefficients: Floats) -> Floats:
         """The orthonormal design times these coefficients."""
         return self.design.exog @ (self._whiten @ coefficients)

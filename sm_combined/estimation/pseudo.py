@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from sm_combined.arrays import Floats
-from sm_combined.estimation.convergence import diagnose, diagnose_separation
+from sm_combined.estimation.convergence import diagnose
 from sm_combined.estimation.fixed_point import fixed_point
 from sm_combined.estimation.local import local_maximum
 from sm_combined.estimation.newton import Effort, climb
@@ -90,8 +90,8 @@ def pseudo_likelihood(
     failure = diagnose(problem, peak, False)
     lowest, shapes = problem.setting.lowest_gamma, problem.coordinates.shapes(peak.state.point)
     if problem.separation is not None:
-        failure = diagnose_separation(problem)
-    elif lowest < 0 and shapes.k - lowest < -lowest * (1e-5 if settled else 0.1):
+        return problem, record(problem, rule, peak, count, failure)
+    if lowest < 0 and shapes.k - lowest < -lowest * (1e-5 if settled else 0.1):
         failure = _AT_THE_BOUND
     elif rule.residual_scale and shapes.k > 0 and (failure or shapes.p < 1e-2 < 100 < shapes.k):
         failure = _CONFOUNDED

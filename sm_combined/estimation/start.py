@@ -38,7 +38,7 @@ def starting_point(problem: Problem) -> Floats:
     for span in single:
         point[span.at] = span.term.covariance.start(np.sqrt(0.4 * within / len(single)))
     kept = 0.6 if single else 1.0
-    point[coordinates.fixed] = fixed + level * problem.project(np.ones(rows))
+    point[coordinates.fixed] = fixed + level * problem.level
     for symbol, part in coordinates.parts.items():
         value = getattr(shapes, symbol) * (kept if symbol in "kv" else 1)
         point[part.at] = value if symbol == "r" else np.sqrt(value)

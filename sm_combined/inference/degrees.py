@@ -82,7 +82,7 @@ class Degrees:
         self._fit, width = fit, len(fit.design.exog_names)
         self.by_parameter = np.full(fit.params.size, float(max(fit.problem.n_rows - width, 1)))
         for span in fit.coordinates.spans:
-            self.by_parameter[span.at] = max(span.term.n_recorded - len(span.term.effects), 1)
+            self.by_parameter[span.at] = span.term.df
         if self.method == "subjects":
             self.by_parameter[:] = fit.df
         elif self.method == "jackknife":

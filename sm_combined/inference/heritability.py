@@ -23,9 +23,9 @@ _STEP = 1e-5
 
 
 def genetic_terms(fit: Fit) -> tuple[int, ...]:
-    """The genetic term where that is plain: the only term, or the only one with relationships."""
+    """Of several terms, the genetic one where that is plain: the only one with relationships."""
     terms = fit.design.terms
-    related = tuple(t for t, term in enumerate(terms) if term.relationship or len(terms) == 1)
+    related = tuple(t for t, term in enumerate(terms) if term.relationship)
     if len(related) != 1:
         raise NotEstimableError(
             f"Say which of the random terms {listing(term.name for term in terms)} is genetic, as "
@@ -136,8 +136,7 @@ class RatioEstimate:
         fit, share = self.fit, np.minimum(self.estimate / self.multiple, 1 - 1e-16)
         term = max((fit.design.terms[t] for t in self.terms), key=lambda term: term.n_recorded)
         size = _telling_size(term.sizes[term.sizes > 0], float(share.min()))
-        df = max(term.n_recorded - len(term.effects), 1)
-        critical, se = critical_value(alpha, df if use_t else np.inf), self.se / self.multiple
+        critical, se = critical_value(alpha, term.df if use_t else np.inf), self.se / self.multiple
         by_delta = _fisher(share, size), se * size / ((1 + (size - 1) * share) * (1 - share))
         z, spread = self._jackknifed(size) or by_delta
         odds = np.exp(np.minimum(z + np.outer([-1, 1], critical * spread), 500))

@@ -39,7 +39,7 @@ def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
     coordinates, params, errors = fit.coordinates, fit.params, fit.standard_errors
     critical, units = critical_value(alpha, df), np.full(params.size, fit.problem.n_rows)
     for span in coordinates.spans:
-        units[span.at] = max(span.term.n_recorded - len(span.term.effects), 1)
+        units[span.at] = span.term.df
     reach = np.outer(critical * errors, [-1, 1])
     limits = params[:, None] + reach
     shape = coordinates.mask("r")

@@ -64,7 +64,7 @@ class ShapeLayout:
 
     def __init__(self, family: Family, design: Design) -> None:
         self.parts: dict[str, ShapePart] = {}
-        self._rows, stop = design.offset.size, len(design.exog_names)
+        stop = len(design.exog_names)
         for symbol in family.symbols:
             submodel = design.submodels.get(ARGUMENTS.get(symbol, ""))
             names = _names(family.parameter_name(symbol), symbol, submodel)

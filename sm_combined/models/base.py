@@ -7,7 +7,6 @@ import warnings
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
-import numpy as np
 import pandas as pd
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
@@ -94,8 +93,7 @@ class CombinedModel(ModelLikelihood):
         self.data.xnames = list(design.exog_names)
         self.data.param_names = list(self._problem.coordinates.names)
         self.nparams = len(self.data.param_names)
-        level = self._problem.project(np.ones(len(endog)))
-        self.k_constant = self.data.k_constant = int(level @ level > 1 - 1e-6)
+        self.k_constant = self.data.k_constant = int(problem.has_constant)
         self.df_model = len(design.exog_names) - self.k_constant
         self.df_resid = len(endog) - self.nparams
 

@@ -18,7 +18,7 @@ import pandas as pd
 from sm_combined.covariance.pedigree import Pedigree
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.local import Peak
-from sm_combined.estimation.methods import estimate
+from sm_combined.estimation.methods import MOST_STEPS, estimate
 from sm_combined.estimation.points import Rule
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.pseudo import freed
@@ -119,7 +119,9 @@ def _resume(problem: Problem, rule: Rule, saved: dict[str, Any]) -> Fit:
 def _rebuild_fit(problem: Problem, saved: dict[str, Any]) -> Fit:
     rule = Rule(saved["method"], saved["fixed_points"], saved["nobound"], saved["residual_scale"])
     if rule.method == "moments":  # its jackknife is cheaper to redo than to store
-        fit = estimate(problem, rule, None, saved["iterations"] + 200 * (saved["failure"] is None))
+        fit = estimate(
+            problem, rule, None, saved["iterations"] + MOST_STEPS * (saved["failure"] is None)
+        )
     else:
         fit = _resume(problem, rule, saved)
     if fit.coordinates.names != saved["names"]:

@@ -43,7 +43,8 @@ def _grid(which: str, times: Any, q: Any) -> tuple[Any, Floats]:
     return given, grid
 
 
-def _on_all_rows(rows: Rows, values: np.ndarray) -> np.ndarray:
+def on_all_rows(rows: Rows, values: np.ndarray) -> np.ndarray:
+    """The values of the complete rows, with NaN put in for the others."""
     if rows.complete.all():
         return values
     full = np.full((rows.complete.size, *values.shape[1:]), np.nan)
@@ -68,13 +69,13 @@ def predict(
         values = getattr(family, which)(grid, eta, s, shapes)
         if np.ndim(given):
             columns = pd.Index(np.asarray(given), name=label)
-            return pd.DataFrame(_on_all_rows(rows, values), rows.index, columns)
+            return pd.DataFrame(on_all_rows(rows, values), rows.index, columns)
         values = values[:, 0]
     elif which == "linear":
         values = eta
     else:
         values = getattr(family, which)(eta, s, shapes)
-    return pd.Series(_on_all_rows(rows, values), rows.index, name=label)
+    return pd.Series(on_all_rows(rows, values), rows.index, name=label)
 
 
 def simulate(
@@ -98,4 +99,4 @@ def simulate(
                 )
             for column, values in zip(loading.T, drawn, strict=True):
                 eta += column * values[:, codes]
-    return _on_all_rows(rows, fit.family.draw(rng, eta, fit.shapes_at(rows), like).T)
+    return on_all_rows(rows, fit.family.draw(rng, eta, fit.shapes_at(rows), like).T)

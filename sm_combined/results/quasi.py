@@ -14,7 +14,7 @@ from sm_combined.design.design import Design, NewData
 from sm_combined.design.formula import factors_of
 from sm_combined.errors import NotEstimableError
 from sm_combined.inference.dropping import droppable
-from sm_combined.results.prediction import choose
+from sm_combined.results.prediction import choose, on_all_rows
 from sm_combined.results.summary import coefficient_panel
 from sm_combined.results.tables import ratio_table, wald_table
 from sm_combined.results.text import Panel, Report, number, probability
@@ -187,11 +187,8 @@ class QuasiResults:
         """
         choose("which", which, ("mean", "linear"))
         rows = self._design.rows(NewData(exog, {"offset": offset, "exposure": exposure}))
-        values = np.full(rows.complete.size, np.nan)
-        values[rows.complete] = self.glm.model.predict(
-            self.glm.params, rows.exog, offset=rows.offset, which=which
-        )
-        return pd.Series(values, rows.index, name=which)
+        values = self.glm.model.predict(self.glm.params, rows.exog, offset=rows.offset, which=which)
+        return pd.Series(on_all_rows(rows, values), rows.index, name=which)
 
     def get_prediction(self, exog: Any = None, *, offset: Any = None, exposure: Any = None) -> Any:
         """Means with their standard errors and limits.
@@ -207,10 +204,9 @@ class QuasiResults:
             Its ``summary_frame()`` is the table.
         """
         rows = self._design.rows(NewData(exog, {"offset": offset, "exposure": exposure}))
-        matrix = np.full((rows.complete.size, rows.exog.shape[1] + 1), np.nan)
-        matrix[rows.complete] = np.column_stack([rows.exog, rows.offset])
+        matrix, offsets = on_all_rows(rows, rows.exog), on_all_rows(rows, rows.offset)
         return self.glm.get_prediction(
-            matrix[:, :-1], offset=matrix[:, -1], transform=False, row_labels=rows.index
+            matrix, offset=offsets, transform=False, row_labels=rows.index
         )
 
     # The GLM has a matrix and no formula, so it would test single columns.

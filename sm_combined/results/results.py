@@ -417,15 +417,13 @@ class CombinedResults(Estimates):
         """
         choose("effects", effects, EFFECTS)
         arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
-        is_time = hasattr(self._fit.family, "survival")
+        needed: tuple[str, ...] = () if which == "linear" else _SUBMODELS
+        if which == "mean" and not hasattr(self._fit.family, "survival"):
+            needed = ("inflation",)  # only the mean of a time depends on the dispersion
         new = NewData(
             exog,
             arguments,
-            submodels=()
-            if which == "linear"
-            else ("inflation",)
-            if which == "mean" and not is_time
-            else _SUBMODELS,
+            submodels=needed,
             with_trials=which == "variance",
             trials=trials,
             groups="known" if effects == "conditional" else "ignored",

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats
-from sm_combined.design.design import NewData
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.dispersion import underdispersion
 from sm_combined.results.tables import fit_statistics
@@ -127,7 +126,7 @@ def _variance_parts(fit: Fit, limits: Floats, alpha: float) -> Panel:
 
 
 def _rows_without_variance(fit: Fit) -> int:
-    rows = fit.design.rows(NewData(None, {}))
+    rows = fit.design.own_rows()
     variance = fit.family.variance(
         fit.fixed_part(rows), fit.variances(rows).sum(axis=0), fit.shapes
     )

@@ -66,8 +66,8 @@ def covariance_tables(fit: Fit) -> dict[str, pd.DataFrame]:
     """The covariance matrix of each random term, by its name."""
     tables = {}
     for span in fit.coordinates.spans:
-        lower, effects = span.term.covariance.factor(fit.params[span.at]), span.term.effects
-        tables[span.term.name] = pd.DataFrame(lower + np.tril(lower, -1).T, effects, effects)
+        matrix, effects = span.term.covariance.symmetric(fit.params[span.at]), span.term.effects
+        tables[span.term.name] = pd.DataFrame(matrix, effects, effects)
     return tables
 
 

@@ -8,6 +8,7 @@ import pandas as pd
 
 from sm_combined import thesis
 from sm_combined.results.text import number
+from sm_combined.thesis.quoted import quoted_beside
 
 _STAND_IN = (
     "The maize data are not public. These synthetic counts were found by a search for data that "
@@ -69,14 +70,15 @@ def main() -> None:
     try:
         maize, cattle = (path and pd.read_csv(path) for path in (args.maize, args.cattle))
         tables = list(_tables(maize, cattle))
-        quoted = thesis.heritabilities(maize, cattle).to_string(index=False, float_format="%.4f")
+        quoted = quoted_beside(*(table for _, _, table in tables[:3]))
     except (OSError, ValueError) as error:
         parser.error(str(error))
     print("Each cell is: printed / computed.")
     for title, about, table in tables:
         heading = f"\n{title}\n{'=' * len(title)}\n{textwrap.fill(about, 100)}".rstrip()
         print(heading, *_layout(table), sep="\n\n")
-    print(f"\nHeritabilities\n==============\n{textwrap.fill(_QUOTED, 100)}\n\n{quoted}")
+    print(f"\nHeritabilities\n==============\n{textwrap.fill(_QUOTED, 100)}\n")
+    print(quoted.to_string(index=False, float_format="%.4f"))
 
 
 if __name__ == "__main__":

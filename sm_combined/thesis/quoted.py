@@ -40,11 +40,12 @@ def heritabilities(
         ``printed`` is the quoted text. ``from_printed_estimates`` tests the formula alone, and
         ``from_fit`` is NaN for kernel rows, which have no stand-in.
     """
-    fitted = {
-        "2.2": table_2_2(cattle).assign(environment=None),
-        "3.1": table_3_1(maize),
-        "3.2": table_3_2(maize),
-    }
+    return quoted_beside(table_2_2(cattle), table_3_1(maize), table_3_2(maize))
+
+
+def quoted_beside(times: pd.DataFrame, linear: pd.DataFrame, counts: pd.DataFrame) -> pd.DataFrame:
+    """`heritabilities`, from Tables 2.2, 3.1 and 3.2 as they have been fitted already."""
+    fitted = {"2.2": times.assign(environment=None), "3.1": linear, "3.2": counts}
     rows = []
     for quoted in printed.transcript()["heritabilities"]:
         table, trait, environment, model = (
