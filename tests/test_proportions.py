@@ -5,9 +5,11 @@ import oracle
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
-from scipy import special, stats
+from scipy import integrate, optimize, special, stats
 
 from sm_combined import BinomialBetaNormal, DataError, Pedigree, datasets
+from sm_combined.families.base import Shapes
+from sm_combined.families.proportions import Binomial
 
 INVERSE = {"logit": special.expit, "probit": special.ndtr}
 SEEDS = "cbind(germinated, seeds - germinated) ~ variety * extract"
@@ -219,3 +221,45 @@ def test_rows_without_trials_are_dropped(litters):
         res = model.fit()
         assert res.n_dropped == 2
         assert_allclose(res.llf, wanted.llf)
+
+
+def test_nested_quadrature_matches_the_integral(litters):
+    data = litters.assign(pen=2 * litters.g + litters.h // 3).query("g < 10")
+    res = BinomialBetaNormal("cbind(s, f) ~ x + (1|g/pen)", data, overdispersion=False).fit()
+    eta, groups = res.model.exog @ res.fe_params.to_numpy(), data[["g", "pen"]].to_numpy().T
+    wanted = oracle.nested_intercepts(density(data), eta, *groups, res.params.iloc[2:])
+    assert abs(res.llf - wanted) < 1e-4
+
+
+def test_random_slopes_match_the_integral(litters):
+    res = BinomialBetaNormal("cbind(s, f) ~ x + (x|g)", litters, overdispersion=False).fit()
+    x, covariance = res.model.exog, res.cov_re.to_numpy()
+    eta, g = x @ res.fe_params.to_numpy(), litters.g.to_numpy()
+    assert abs(res.llf - oracle.two_effects(density(litters), eta, g, x, covariance, 201)) < 1e-4
+
+
+def test_a_beta_dispersion_formula_matches_scipy(litters):
+    res = BinomialBetaNormal("cbind(s, f) ~ x", litters, dispersion="~ x").fit()
+    x = res.model.exog
+
+    def loss(params):
+        p, k = special.expit(x @ params[:2]), np.exp(x @ params[2:])
+        return -stats.betabinom.logpmf(litters.s, litters.s + litters.f, p / k, (1 - p) / k).sum()
+
+    best = optimize.minimize(loss, np.zeros(4), jac="3-point")
+    assert_allclose(res.llf, -best.fun, atol=1e-6)
+    assert_allclose([*res.fe_params, *res.dispersion_params], best.x, atol=1e-4)
+
+
+@pytest.mark.parametrize(("total", "genetic"), [(1.5, 0.4), (-0.05, -0.05)])
+def test_the_probit_share_is_a_bivariate_normal_probability(total, genetic):
+    # Plackett's identity gives the covariance of two threshold traits, for either sign.
+    threshold = 0.7 / np.sqrt(1 + total)
+    covariance = integrate.quad(
+        lambda r: np.exp(-(threshold**2) / (1 + r)) / (2 * np.pi * np.sqrt(1 - r**2)),
+        0,
+        genetic / (1 + total),
+    )[0]
+    p, at = special.ndtr(threshold), np.array([[0.7], [total], [genetic]])
+    share = Binomial(False, link="probit").share("observed", *at, Shapes())
+    assert_allclose(share, covariance / (p * (1 - p)), rtol=1e-7)

@@ -88,3 +88,10 @@ def test_separation_is_no_convergence():
         res = QuasiGLM("y ~ line", data, "poisson").fit()
     assert not res.converged
     assert "Not converged" in res.summary().as_text()
+
+
+def test_the_deviance_table_takes_main_effects_first():
+    # R 4: anova(glm(cbind(...) ~ variety * extract + seeds, quasibinomial), test = "F")
+    table = seeds("variety * extract + seeds").deviance_table().iloc[1:]
+    prints_as(table["deviance"], "2.54421 56.48935 0.00113 6.40888")
+    prints_as(table["F"], "1.286 28.560 0.001 3.240")
