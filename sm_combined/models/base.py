@@ -46,7 +46,7 @@ class CombinedModel(ModelLikelihood):
         overdispersion, missing = inputs.pop("overdispersion", False), inputs.pop("missing")
         related = inputs.pop("relationships", {})
         chosen = {"overdispersion": overdispersion}
-        chosen |= {name: inputs.pop(name) for name in {"link"} & inputs.keys()}
+        chosen |= {name: inputs.pop(name) for name in {"link", "residual"} & inputs.keys()}
         family = family_of(self._family_type, inputs.keys(), **chosen)
         if isinstance(inputs.get("endog"), str):
             inputs["formula"] = inputs.pop("endog")
