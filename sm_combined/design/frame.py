@@ -29,8 +29,14 @@ BUILT_IN = {"np": np, "log": np.log, "exp": np.exp, "sqrt": np.sqrt}
 _ENGINE_NAMES = {"Treatment", "Sum", "Poly", "Helmert", "Diff", "contr", "int", "float", "str"}
 
 
+def _from_polars(column: Any) -> Any:
+    if type(column.dtype).__name__ == "Enum":
+        return pd.Categorical(column.to_numpy(), column.dtype.categories.to_list())
+    return column.to_numpy()
+
+
 def as_frame(data: Any) -> pd.DataFrame:
-    """A DataFrame from one, from a mapping of columns, or from one row as a Series."""
+    """From a pandas or polars frame, a mapping of columns, or one row as a Series."""
     if isinstance(data, pd.DataFrame):
         return data
     if isinstance(data, pd.Series):
@@ -39,6 +45,8 @@ def as_frame(data: Any) -> pd.DataFrame:
         return pd.DataFrame(data, index=[0] if all(map(np.isscalar, data.values())) else None)
     if isinstance(data, np.ndarray) and data.dtype.names:
         return pd.DataFrame(data)
+    if type(data).__module__.startswith("polars.dataframe"):  # its to_pandas would need pyarrow
+        return pd.DataFrame({column.name: _from_polars(column) for column in data.get_columns()})
     raise DataError(f"A formula needs its data as a DataFrame, not {type(data).__name__}.")
 
 

@@ -33,15 +33,18 @@ def _would_move(problem: Problem, corrected: Problem, optimum: Optimum) -> bool:
 
 
 def integrate_and_maximise(
-    problem: Problem, rule: Rule, start: Floats | None, most_steps: int
+    problem: Problem, rule: Rule, start: Floats | None, most_steps: int, thorough: bool = True
 ) -> tuple[Problem, Optimum]:
     """The optimum under this rule, and the problem whose likelihood was used in the end."""
     if not problem.design.terms or rule.method == "quad":
-        return problem, maximise(problem, rule, start, most_steps)
+        return problem, maximise(problem, rule, start, most_steps, thorough)
     plain = problem.using("ml")
     if rule.method == "auto" and plain.likelihood.dimensions:
-        return plain, maximise(plain, rule, start, most_steps)
-    optimum, corrected = maximise(plain, Rule("quad", 1), start, most_steps), problem.using("ep")
+        return plain, maximise(plain, rule, start, most_steps, thorough)
+    optimum, corrected = (
+        maximise(plain, Rule("quad", 1), start, most_steps, thorough),
+        problem.using("ep"),
+    )
     usable = optimum.failure is None or problem.separation is not None
     if (
         optimum.iterations >= most_steps or optimum.failure == PARETO_LIMIT

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from sm_combined.arrays import Bools, Floats
+from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.design.design import Design, Rows
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.convergence import infinite_coefficients
@@ -21,6 +21,16 @@ from sm_combined.likelihood.base import Posterior
 
 
 @dataclass(frozen=True)
+class Reporting:
+    """How the uncertainty is stated. With ``clusters``, one for each row, it is by a sandwich."""
+
+    df: str | float | None = None
+    cov_type: str = "nonrobust"
+    clusters: Ints | None = None
+    corrected: bool = False
+
+
+@dataclass(frozen=True)
 class Fit:
     """``params``, ``cov_params`` and ``llf`` are on the reported scale."""
 
@@ -29,6 +39,7 @@ class Fit:
     params: Floats
     cov_params: Floats
     llf: float
+    reporting: Reporting = Reporting()
 
     @classmethod
     def of(cls, problem: Problem, optimum: Optimum) -> Fit:

@@ -67,11 +67,13 @@ def rule_as_used(fit: Fit) -> Rule:
     return Rule("quad", fit.optimum.state.points) if is_short else fit.optimum.rule
 
 
-def _linear(problem: Problem, rule: Rule, start: Floats | None, most_steps: int) -> Fit:
+def _linear(
+    problem: Problem, rule: Rule, start: Floats | None, most_steps: int, thorough: bool = True
+) -> Fit:
     problem = problem.using(rule.method)
     if not rule.nobound:
         point = None if start is None else problem.coordinates.point_of(start, "start_params")
-        return Fit.of(problem, maximise(problem, rule, point, most_steps))
+        return Fit.of(problem, maximise(problem, rule, point, most_steps, thorough))
     if start is None:  # from the bounded optimum, so that the bounds matter only where they bind
         start = _linear(problem, replace(rule, nobound=False), None, most_steps).params
     problem = problem.unbounded()
@@ -79,10 +81,15 @@ def _linear(problem: Problem, rule: Rule, start: Floats | None, most_steps: int)
     return Fit.of(problem, maximise(problem, rule, point, most_steps, thorough=False))
 
 
-def estimate(problem: Problem, rule: Rule, start: Floats | None, most_steps: int) -> Fit:
-    """Fit by this rule, from reported parameters if ``start`` gives them."""
+def estimate(
+    problem: Problem, rule: Rule, start: Floats | None, most_steps: int, thorough: bool = True
+) -> Fit:
+    """Fit by this rule, from reported parameters if ``start`` gives them.
+
+    Only a ``thorough`` fit looks for a higher maximum than the one above its start.
+    """
     if problem.is_gaussian:
-        return _linear(problem, rule, start, most_steps)
+        return _linear(problem, rule, start, most_steps, thorough)
     if rule.method == "moments":
         return Fit.of(*method_of_moments(problem, rule, most_steps))
     if rule.method in PSEUDO_METHODS:
@@ -90,4 +97,4 @@ def estimate(problem: Problem, rule: Rule, start: Floats | None, most_steps: int
             start = np.insert(start, problem.setting.shape_slice.stop, 1.0)
         return Fit.of(*pseudo_likelihood(problem, rule, start, most_steps))
     point = None if start is None else problem.coordinates.point_of(start, "start_params")
-    return Fit.of(*integrate_and_maximise(problem, rule, point, most_steps))
+    return Fit.of(*integrate_and_maximise(problem, rule, point, most_steps, thorough))

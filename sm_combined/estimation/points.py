@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from sm_combined.likelihood.base import Evaluation
 
 PSEUDO_METHODS = ("rspl", "mspl", "rmpl", "mmpl")
 _LADDER = (3, 5, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 225, 341, 511, 767, 1151, 1727, 2591)
+_NLMIXED_LADDER = (1, 3, 5, 7, 9, 11, 21, 31)
 # Costs are rows times nodes. Below the first, the overhead of a call is most of its time.
 _CHEAP, _SENSIBLE = 3e4, 1e8
 _MOST_NODES = 2e4
@@ -61,7 +63,9 @@ def fits_in_memory(problem: Problem, points: int) -> bool:
 def quadrature_rule(problem: Problem, method: str, points: int | None) -> Rule:
     """The rule of integration that ``fit``'s arguments ask for."""
     if points is not None and not (isinstance(points, int | np.integer) and 1 <= points <= 5000):
-        raise ValueError(f"n_points must be a whole number from 1 to 5000, not {points!r}.")
+        raise ValueError(
+            f"n_points must be a whole number from 1 to 5000, or 'nlmixed', not {points!r}."
+        )
     if method == "laplace" and points not in (None, 1):
         raise ValueError(f"Laplace's method has one point. For {points}, pass method='quad'.")
     if method == "ep" and points is not None:
@@ -82,6 +86,21 @@ def quadrature_rule(problem: Problem, method: str, points: int | None) -> Rule:
             "nodes. Use fewer points, or method='laplace'."
         )
     return Rule("quad" if points or method == "quad" else "auto", points and int(points))
+
+
+def nlmixed_points(problem: Problem, point: Floats) -> int:
+    """NLMIXED's choice: at the start, the smaller of the first two counts that agree to 1e-4."""
+    counts = [n for n in _NLMIXED_LADDER if fits_in_memory(problem, n)]
+    last = problem.values(point, 1)
+    for points, following in pairwise(counts):
+        found = problem.values(point, following, last)
+        if abs(found.value - last.value) < 1e-4 * abs(last.value):
+            return points
+        last = found
+    raise ValueError(
+        f"NLMIXED's rule finds no number of points up to {counts[-1]} at these starting values, "
+        "and SAS would stop too. Give other start_params, or leave out n_points."
+    )
 
 
 def _cost(problem: Problem, points: int) -> float:

@@ -168,6 +168,11 @@ class Family(ABC, Generic[R]):
         return _PARAMETER_NAMES[symbol]
 
     @property
+    def mean_scale(self) -> str:
+        """The scale on which a typical group's mean is linear in the predictor."""
+        return "identity"
+
+    @property
     def is_plain(self) -> bool:
         """Whether this is one of the thesis's families, with no further option."""
         return True
@@ -177,6 +182,10 @@ class Family(ABC, Generic[R]):
         return [
             replace(self, overdispersion=gamma) for gamma in sorted({False, self.overdispersion})
         ]
+
+    def without(self, symbol: str) -> Family:
+        """The special case in which the shape k or z is zero."""
+        return replace(self, overdispersion=False)
 
     def contains(self, other: Family) -> bool:
         """Whether the other family is a special case of this one."""

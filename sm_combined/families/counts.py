@@ -111,11 +111,15 @@ class Poisson(LogLinkFamily[Counts]):
         )
 
     def simpler(self) -> list[Family]:
-        plain = replace(self, overdispersion=False, linear=False)
-        return [plain, self] if self.overdispersion else [self]
+        return [self.without("k"), self] if self.overdispersion else [self]
+
+    def without(self, symbol: str) -> Family:
+        if symbol == "z":
+            return replace(self, inflated=False)
+        return replace(self, overdispersion=False, linear=False)
 
     def contains(self, other: Family) -> bool:
-        return other in (*self.simpler(), *replace(self, inflated=False).simpler())
+        return other in (*self.simpler(), *self.without("z").simpler())
 
     def density(self, response: Counts, centre: Floats) -> Density:
         density = (_LinearCountDensity if self.linear else _CountDensity)(response.y)

@@ -32,6 +32,10 @@ class LogLinkFamily(Family[R]):
     description of moments this holds for negative s and gamma variances too.
     """
 
+    @property
+    def mean_scale(self) -> str:
+        return "log"
+
     @abstractmethod
     def mean_slope(self, shapes: Shapes) -> float:
         """The derivative of the log mean in ``eta``."""

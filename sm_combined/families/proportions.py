@@ -121,6 +121,10 @@ class Binomial(Family[Proportions]):
     # Near a half, removing the genetic effect leaves the variance as it was, so H2 would be 0.
     definitions = ("observed", "narrow", "latent")
 
+    @property
+    def mean_scale(self) -> str:
+        return self.link
+
     def parameter_name(self, symbol: str) -> str:
         return "beta_dispersion" if symbol == "k" else super().parameter_name(symbol)
 

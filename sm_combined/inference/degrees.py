@@ -2,14 +2,31 @@
 
 from __future__ import annotations
 
+import re
+from functools import cached_property
+from numbers import Real
+
 import numpy as np
 
-from sm_combined.arrays import Floats
+from sm_combined.arrays import Floats, Ints
 from sm_combined.design.terms import RandomTerm
 from sm_combined.estimation.fit import Fit
-from sm_combined.inference.small_sample import kenward_roger, satterthwaite
+from sm_combined.inference.small_sample import SmallSample
 
-METHODS = ("containment", "residual", "satterthwaite", "kenward-roger")
+METHODS = (
+    "subjects",
+    "containment",
+    "between-within",
+    "residual",
+    "satterthwaite",
+    "kenward-roger",
+)
+_SAS_NAMES = {
+    "subjects": ("nlmixed",),
+    "containment": ("contain",),
+    "between-within": ("bw", "betwithin"),
+    "kenward-roger": ("kr",),
+}
 
 
 def _rank_with_terms(fit: Fit, count: int) -> int:
@@ -56,6 +73,31 @@ def containment(fit: Fit) -> Floats:
     return df
 
 
+def between_within(fit: Fit) -> Floats:
+    """By coefficient: terms that are constant within subjects share what is left of the subjects.
+
+    The others share the rest of the residual degrees of freedom.
+    """
+    design, terms = fit.design, fit.design.terms
+    outer = min(terms, key=lambda term: term.n_recorded)
+    if not all(term.determines(outer) for term in terms):
+        raise ValueError(
+            "df='between-within' needs subjects, and these random terms are crossed. Use "
+            "'containment'."
+        )
+    first = np.zeros(len(outer.levels), np.intp)
+    first[outer.codes] = np.arange(outer.codes.size)
+    is_between = np.zeros(len(design.exog_names), bool)
+    for columns in design.fixed_terms.values():
+        values = design.exog[:, columns]
+        is_between[columns] = np.allclose(values, values[first[outer.codes]], 1e-13, 0)
+    # A factor with all its levels stands in for the intercept, which is between subjects.
+    hidden = fit.problem.has_constant and not is_between.any()
+    between = outer.n_recorded - is_between.sum() - hidden
+    within = fit.problem.n_rows - is_between.size - between
+    return np.where(is_between, between, within).clip(1).astype(float)
+
+
 def _joint(df: Floats) -> float:
     """Fai and Cornelius's (1996) denominator, from those of uncorrelated contrasts."""
     if np.ptp(df) < 1e-8 * df.max():
@@ -66,47 +108,92 @@ def _joint(df: Floats) -> float:
     return float(2 * expected / (expected - df.size))
 
 
-class Degrees:
-    """The degrees of freedom of one fit, by its default rule or another."""
+def read_df(df: object) -> str | float | None:
+    """A ``df`` argument as one of `METHODS`, or a number."""
+    if df is None:
+        return None
+    if isinstance(df, Real) and not isinstance(df, bool) and float(df) > 0:
+        return float(df)
+    name = re.sub("[^a-z]", "", df.lower()) if isinstance(df, str) else ""
+    for method in METHODS:
+        if name in (method.replace("-", ""), *_SAS_NAMES.get(method, ())):
+            return method
+    raise ValueError(f"df must be a positive number or one of {', '.join(METHODS)}; not {df!r}.")
 
-    def __init__(self, fit: Fit, method: str | None = None) -> None:
-        if method is not None and method not in METHODS:
-            raise ValueError(f"df must be a number or one of {', '.join(METHODS)}; not {method!r}.")
-        if method in METHODS[2:] and not fit.problem.is_gaussian:
-            raise ValueError(f"df={method!r} is for LinearMixed.")
-        default = (
-            "containment" if len(fit.design.terms) > 1 or fit.problem.is_linear else "subjects"
-        )
-        default = "jackknife" if fit.problem.criterion == "moments" else default
-        self.method = method or ("satterthwaite" if fit.problem.is_gaussian else default)
-        self._fit, width = fit, len(fit.design.exog_names)
+
+def _default_method(fit: Fit) -> str:
+    problem = fit.problem
+    if problem.criterion == "moments":
+        return "jackknife"
+    if problem.is_gaussian and fit.reporting.clusters is None:
+        return "satterthwaite"
+    if fit.reporting.clusters is not None and (problem.is_gaussian or fit.reporting.corrected):
+        return "clusters"
+    return "containment" if len(fit.design.terms) > 1 or problem.is_linear else "subjects"
+
+
+class Degrees:
+    """The degrees of freedom of one fit, by the rule that it was given or by another."""
+
+    def __init__(self, fit: Fit, df: object = None) -> None:
+        rule = read_df(df) or fit.reporting.df or _default_method(fit)
+        self._fit, self.method = fit, rule if isinstance(rule, str) else "given"
+        self.is_estimated = self.method in ("satterthwaite", "kenward-roger")
+        if self.is_estimated and not (fit.problem.is_gaussian and fit.reporting.clusters is None):
+            raise ValueError(f"df={rule!r} is for LinearMixed, with its model-based covariance.")
+        width, terms = len(fit.design.exog_names), fit.design.terms
         self.by_parameter = np.full(fit.params.size, float(max(fit.problem.n_rows - width, 1)))
         for span in fit.coordinates.spans:
             self.by_parameter[span.at] = span.term.df
-        if self.method == "subjects":
+        self.is_estimated &= fit.params.size > width + 1 and fit.optimum.failure is None
+        if not isinstance(rule, str):
+            self.by_parameter[:] = rule
+        elif rule == "subjects":
             self.by_parameter[:] = fit.df
-        elif self.method == "jackknife":
-            units = min((term.n_recorded for term in fit.design.terms), default=fit.problem.n_rows)
+        elif rule == "clusters" and fit.reporting.clusters is not None:
+            self.by_parameter[:] = fit.reporting.clusters.max()
+        elif rule == "jackknife":
+            units = min((term.n_recorded for term in terms), default=fit.problem.n_rows)
             self.by_parameter[:] = units - 1
-        elif self.method == "containment" and fit.design.terms:
-            self.by_parameter[:width] = containment(fit)
-        elif self.method in METHODS[2:]:
-            self.by_parameter[:width] = self.of_rows(np.eye(width, fit.params.size))
+        elif rule in ("containment", "between-within") and terms:
+            self.by_parameter[:width] = (containment if rule[0] == "c" else between_within)(fit)
+        elif self.is_estimated:
+            self.by_parameter[:width] = self._small_sample.df(np.eye(width))
+
+    @cached_property
+    def _small_sample(self) -> SmallSample:
+        return SmallSample(self._fit, self.method == "kenward-roger")
+
+    @cached_property
+    def covariance(self) -> Floats:
+        """Of the reported parameters. Only Kenward and Roger's method changes it."""
+        fit = self._fit
+        if not self.is_estimated and fit.reporting.df != "kenward-roger":
+            return fit.cov_params
+        covariance, fixed = Fit.of(fit.problem, fit.optimum).cov_params, fit.coordinates.fixed
+        if self.is_estimated and self.method == "kenward-roger":
+            covariance[fixed, fixed] += self._small_sample.inflation()
+        return covariance
 
     def of_rows(self, contrasts: Floats) -> Floats:
         """For each linear combination of the parameters."""
         width = len(self._fit.design.exog_names)
         df = np.where(contrasts != 0, self.by_parameter, self.by_parameter.max()).min(axis=1)
         fixed_only = ~contrasts[:, width:].any(axis=1) & contrasts.any(axis=1)
-        has_components = self._fit.params.size > width + 1
-        if self.method in METHODS[2:] and has_components and fixed_only.any():
-            rule = satterthwaite if self.method == "satterthwaite" else kenward_roger
-            df[fixed_only] = rule(self._fit, contrasts[fixed_only, :width]).df
+        if self.is_estimated and fixed_only.any():
+            df[fixed_only] = self._small_sample.df(contrasts[fixed_only, :width])
         return df
 
-    def of_joint(self, contrasts: Floats) -> float:
-        """The denominator of an F test of all these combinations."""
-        if self.method != "satterthwaite" or not np.isfinite(self._fit.cov_params).all():
-            return float(self.of_rows(contrasts).min())
-        values, vectors = np.linalg.eigh(contrasts @ self._fit.cov_params @ contrasts.T)
-        return _joint(self.of_rows(vectors[:, values > 1e-12 * values.max()].T @ contrasts))
+    def of_pairs(self, contrasts: Floats, first: Ints, second: Ints) -> Floats:
+        """For differences of combinations of the fixed effects, if the rule is an estimated one."""
+        return self._small_sample.df_of_pairs(contrasts, first, second)
+
+    def of_joint(self, contrasts: Floats) -> tuple[float, float]:
+        """The denominator of an F test of these independent combinations, and a factor on F."""
+        width = len(self._fit.design.exog_names)
+        if not self.is_estimated or contrasts[:, width:].any() or len(contrasts) == 1:
+            return float(self.of_rows(contrasts).min()), 1.0
+        if self.method == "kenward-roger":
+            return self._small_sample.joint(contrasts[:, :width])
+        values, vectors = np.linalg.eigh(contrasts @ self.covariance @ contrasts.T)
+        return _joint(self.of_rows(vectors[:, values > 1e-12 * values.max()].T @ contrasts)), 1.0

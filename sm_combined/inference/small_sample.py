@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from sm_combined.arrays import Floats
+from sm_combined.arrays import Floats, Ints
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
 from sm_combined.likelihood.gaussian import GaussianLikelihood
@@ -30,10 +30,11 @@ class Predicted(NamedTuple):
     df: Floats
 
 
-def _equations(fit: Fit) -> Equations:
+def equations_of(fit: Fit, point: Floats | None = None) -> Equations:
+    """Henderson's equations of a linear or linearised fit, at the estimate or another point."""
     likelihood = fit.problem.likelihood
     assert isinstance(likelihood, GaussianLikelihood)
-    equations = likelihood.equations(fit.coordinates.squared(fit.point))
+    equations = likelihood.equations(fit.coordinates.squared(fit.point if point is None else point))
     assert equations is not None
     return equations
 
@@ -58,9 +59,10 @@ def _errors(equations: Equations, fixed: Floats, random: Floats) -> tuple[Floats
     )
 
 
-def _predict(
-    fit: Fit, equations: Equations, fixed: Floats, random: sparse.csr_array | None, spread: Floats
-) -> Predicted:
+def satterthwaite(fit: Fit, fixed: Floats, random: sparse.csr_array | None = None) -> Predicted:
+    """For functions with these weights on the fixed effects and on all the random ones."""
+    equations, first = equations_of(fit), fit.coordinates.fixed.stop
+    spread = fit.optimum.covariance[first:, first:]
     system, count = equations.system, len(fixed)
     estimate, variance = fixed @ fit.params[fit.coordinates.fixed], np.empty(count)
     modes = (
@@ -86,18 +88,11 @@ def _predict(
         )
 
 
-def satterthwaite(fit: Fit, fixed: Floats, random: sparse.csr_array | None = None) -> Predicted:
-    """For functions with these weights on the fixed effects and on all the random ones."""
-    first = fit.coordinates.fixed.stop
-    return _predict(fit, _equations(fit), fixed, random, fit.optimum.covariance[first:, first:])
-
-
-def kenward_roger(fit: Fit, fixed: Floats) -> Predicted:
-    """For functions of the fixed effects. A variance on its boundary counts as known."""
+def _expected_spread(fit: Fit, equations: Equations) -> Floats:
+    """W from the expected information. A variance on its boundary counts as known."""
     if fit.problem.criterion != "reml":
         raise NotEstimableError("Kenward and Roger's method needs a fit with reml=True.")
-    fit.require_maximum("Kenward-Roger adjustment")
-    equations, first, slopes = _equations(fit), fit.coordinates.fixed.stop, _root_slopes(fit)
+    first, slopes = fit.coordinates.fixed.stop, _root_slopes(fit)
     free = np.ix_(*[fit.optimum.free[first:]] * 2)
     # The average information is the mean of the observed and the expected.
     observed = np.zeros((slopes.size,) * 2)
@@ -110,13 +105,80 @@ def kenward_roger(fit: Fit, fixed: Floats) -> Predicted:
     expected = 2 * equations.average_information()[0] * np.outer(slopes, slopes) - observed
     spread = np.zeros(expected.shape)
     spread[free] = np.linalg.pinv(expected[free], hermitian=True)
-    estimate, variance, df = _predict(fit, equations, fixed, None, spread)
-    root = equations.covariance_root
-    for row, weights in enumerate(fixed @ fit.coordinates.whiten @ root.T @ root):
-        working = equations.working_vectors(
-            Solved(*(weights @ part for part in equations.of_design))
+    return spread
+
+
+def _cross_slopes(equations: Equations, solved: Solved) -> Floats:
+    """``a' V_r b`` for each two of a stack of ``V^-1 y``, and each variance parameter r."""
+    system, scaled = equations.system, solved.scaled
+    slopes = [scaled * moves @ scaled.T for moves in equations.residual_moves]
+    related = system.split(system.transform(solved.u, equations._inverses))
+    pulled = system.split(system.to_effects(scaled))
+    for left, right, moves in zip(related, pulled, equations.moves, strict=True):
+        slopes += [np.tensordot(left @ move, right, ((1, 2), (1, 2))) for move in moves]
+    return np.array(slopes)
+
+
+class SmallSample:
+    """For functions of the fixed effects alone, whose variances are quadratic forms in them.
+
+    So one matrix for each variance parameter serves any number of functions.
+    """
+
+    def __init__(self, fit: Fit, expected: bool) -> None:
+        self._equations = equations = equations_of(fit)
+        first, slopes = fit.coordinates.fixed.stop, _root_slopes(fit)
+        spread = fit.optimum.covariance[first:, first:]
+        spread = _expected_spread(fit, equations) if expected else spread
+        self._spread = spread * np.outer(slopes, slopes)
+        #: The fixed effects are this times independent standard normals.
+        self._root = fit.coordinates.whiten @ equations.covariance_root.T
+        self._solved = Solved(*(equations.covariance_root @ part for part in equations.of_design))
+        #: The derivatives of the covariance of those normals, as (parameters, effects, effects).
+        self._slopes = _cross_slopes(equations, self._solved)
+
+    def _df(self, variances: Floats, gradients: Floats) -> Floats:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            return 2 * variances**2 / (self._spread @ gradients * gradients).sum(axis=0)
+
+    def df(self, contrasts: Floats) -> Floats:
+        """The degrees of freedom of each row."""
+        rows = contrasts @ self._root
+        gradients = [np.einsum("ij,ij->i", rows @ slope, rows) for slope in self._slopes]
+        return self._df(np.einsum("ij,ij->i", rows, rows), np.array(gradients))
+
+    def df_of_pairs(self, contrasts: Floats, first: Ints, second: Ints) -> Floats:
+        """The degrees of freedom of differences between the rows."""
+        rows = contrasts @ self._root
+        rows -= rows.mean(axis=0)
+        forms = (rows @ matrix @ rows.T for matrix in (np.eye(rows.shape[1]), *self._slopes))
+        found = np.array(
+            [f[first, first] + f[second, second] - 2 * f[first, second] for f in forms]
         )
-        variance[row] += (
-            4 * (spread * np.outer(slopes, slopes) * equations.projected_products(working)[0]).sum()
-        )
-    return Predicted(estimate, variance, df)
+        return self._df(found[0], found[1:])
+
+    def inflation(self) -> Floats:
+        """What Kenward and Roger add to the covariance of the fixed effects."""
+        equations, (values, vectors) = self._equations, np.linalg.eigh(self._spread)
+        total = np.zeros((self._root.shape[1],) * 2)
+        for weights in (vectors * np.sqrt(values.clip(0))).T:
+            working = [
+                weights @ equations.working_vectors(Solved(*column))
+                for column in zip(*self._solved, strict=True)
+            ]
+            total += 4 * equations.projected_products(np.array(working))[0]
+        return self._root @ total @ self._root.T
+
+    def joint(self, contrasts: Floats) -> tuple[float, float]:
+        """Kenward and Roger's denominator degrees of freedom, and their factor on F."""
+        basis, q = np.linalg.qr((contrasts @ self._root).T)[0], len(contrasts)
+        parts = basis.T @ self._slopes @ basis
+        traces = np.trace(parts, axis1=1, axis2=2)
+        a1 = traces @ self._spread @ traces
+        a2 = (self._spread * np.tensordot(parts, parts, ((1, 2), (2, 1)))).sum()
+        b, g = (a1 + 6 * a2) / (2 * q), ((q + 1) * a1 - (q + 4) * a2) / ((q + 2) * a2)
+        c1, c2, c3 = np.array([g, q - g, q + 2 - g]) / (3 * q + 2 * (1 - g))
+        mean = 1 / (1 - a2 / q)
+        variance = 2 / q * (1 + c1 * b) / ((1 - c2 * b) ** 2 * (1 - c3 * b))
+        df = 4 + (q + 2) / (q * variance / (2 * mean**2) - 1)
+        return float(df), float(df / (mean * (df - 2)))

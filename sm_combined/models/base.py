@@ -4,23 +4,26 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, Self
 
 import pandas as pd
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
+from sm_combined.arrays import Floats
 from sm_combined.design.from_arrays import array_design
 from sm_combined.design.from_formula import formula_design
 from sm_combined.design.identifiability import require_identified
 from sm_combined.errors import DataError, IntegrationWarning
-from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.fit import Fit, Reporting
 from sm_combined.estimation.methods import METHODS, MOST_STEPS, estimate, rule_for
 from sm_combined.estimation.optimisers import OPTIMISERS, run_optimiser
-from sm_combined.estimation.points import Rule
+from sm_combined.estimation.points import Rule, nlmixed_points
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.start import starting_point
 from sm_combined.families.base import Family
+from sm_combined.inference.reporting import read_reporting, reported
 from sm_combined.models import storage
 from sm_combined.models.arguments import family_of, formula_source
 from sm_combined.models.likelihood import ModelLikelihood, as_vector
@@ -152,7 +155,7 @@ class CombinedModel(ModelLikelihood):
     def fit(
         self,
         method: str = "auto",
-        n_points: int | None = None,
+        n_points: int | str | None = None,
         nobound: bool = False,
         start_params: Any = None,
         maxiter: int = MOST_STEPS,
@@ -160,6 +163,9 @@ class CombinedModel(ModelLikelihood):
         use_t: bool = True,
         disp: bool = False,
         residual_scale: bool = False,
+        *,
+        cov_kwds: Mapping[str, Any] | None = None,
+        df: float | str | None = None,
     ) -> CombinedResultsWrapper:
         """Estimate the parameters, by default by maximum likelihood.
 
@@ -174,9 +180,10 @@ class CombinedModel(ModelLikelihood):
 
             "pql" is GLIMMIX's pseudo-likelihood RSPL; "rspl", "mspl", "rmpl" and "mmpl"
             name its variants. "moments" solves equations in the marginal mean and covariance.
-        n_points : int, optional
+        n_points : int or "nlmixed", optional
             Points for each normal effect. By default they are added until the log-likelihood is
-            within 1e-4 of the integral, or 1e-8 of its size if that is more.
+            within 1e-4 of the integral, or 1e-8 of its size if that is more. "nlmixed"
+            chooses them at ``start_params`` as SAS does, to match an old result.
         nobound : bool
             Let pseudo-likelihood's variance components be negative. Those of "moments" always may
             be, and those of a likelihood never.
@@ -184,14 +191,21 @@ class CombinedModel(ModelLikelihood):
             Where to start, on the scale of ``params``. None are needed.
         maxiter : int
             The most steps that a climb may take.
-        cov_type : {"nonrobust"}
-            Standard errors come from the joint observed information.
+        cov_type : {"nonrobust", "sandwich"}
+            The joint observed information, or SAS's EMPIRICAL covariance over subjects.
+            "empirical", "robust", "cluster" and "HC0" mean the second too.
         use_t : bool
             Use t with SAS's degrees of freedom in tests and limits, or else z.
         disp : bool
             Print a line on how the fit ended.
         residual_scale : bool
             With pseudo-likelihood, estimate a multiplier of the conditional variance.
+        cov_kwds : dict, optional
+            For the sandwich, as in statsmodels: ``groups``, clusters that are coarser than the
+            subjects, and ``use_correction``, which is then true unless said otherwise.
+        df : float or str, optional
+            The degrees of freedom of all tests and limits: a number, "subjects" (NLMIXED's),
+            "containment", "between-within" or "residual".
 
         Returns
         -------
@@ -208,8 +222,20 @@ class CombinedModel(ModelLikelihood):
             )
         method = method.lower()
         choose("method", method, (*METHODS, *OPTIMISERS))
-        rule = rule_for(self._problem, method, n_points, nobound, residual_scale)
-        return self._estimate(rule, method, start_params, maxiter, cov_type, use_t, disp)
+        if isinstance(n_points, str) and n_points.lower() == "nlmixed":
+            rule_for(self._problem, method, 3, nobound, residual_scale)  # refuses other methods
+            n_points = nlmixed_points(self._problem, self._origin(start_params))
+        rule = rule_for(self._problem, method, n_points, nobound, residual_scale)  # type: ignore[arg-type]
+        return self._estimate(
+            rule, method, start_params, maxiter, cov_type, use_t, disp, cov_kwds, df
+        )
+
+    def _origin(self, start_params: Any) -> Floats:
+        problem = self._problem
+        if start_params is None:
+            return starting_point(problem)
+        start = as_vector(problem, start_params, "start_params")
+        return problem.coordinates.point_of(start, "start_params")
 
     def _estimate(
         self,
@@ -220,21 +246,18 @@ class CombinedModel(ModelLikelihood):
         cov_type: str,
         use_t: bool,
         disp: bool,
+        cov_kwds: Mapping[str, Any] | None = None,
+        df: float | str | None = None,
     ) -> CombinedResultsWrapper:
-        choose("cov_type", cov_type, ("nonrobust",))
+        reporting = read_reporting(self._problem.design, cov_type, cov_kwds, df)
         problem, start = self._problem, start_params
         if start is not None:
             start = as_vector(problem, start, "start_params")
         if method in OPTIMISERS and maxiter > 0:
-            coordinates = problem.coordinates
-            origin = (
-                starting_point(problem)
-                if start is None
-                else coordinates.point_of(start, "start_params")
-            )
             chosen = problem.using(rule.method) if problem.is_gaussian else problem
-            start = coordinates.reported(run_optimiser(chosen, rule, origin, method, maxiter))
-        fit = estimate(problem, rule, start, maxiter)
+            best = run_optimiser(chosen, rule, self._origin(start), method, maxiter)
+            start = problem.coordinates.reported(best)
+        fit = reported(estimate(problem, rule, start, maxiter), reporting)
         if fit.optimum.failure is not None:
             warnings.warn(fit.optimum.failure, ConvergenceWarning, stacklevel=3)
         if (shortfall := integration_shortfall(fit)) is not None:
@@ -244,9 +267,15 @@ class CombinedModel(ModelLikelihood):
             print(f"{verdict} after {fit.optimum.iterations} steps, log-likelihood {fit.llf:.6f}")
         return self._results(fit, use_t)
 
-    def _fit_quietly(self, rule: Rule, use_t: bool) -> CombinedResultsWrapper:
+    def _fit_quietly(
+        self, rule: Rule, use_t: bool, reporting: Reporting | None = None
+    ) -> CombinedResultsWrapper:
         """A fit for a comparison, which reports failures itself."""
-        return self._results(estimate(self._problem, rule, None, MOST_STEPS), use_t)
+        reporting = reporting or (self._bound_fit.reporting if self._bound_fit else Reporting())
+        if rule.method == "ml" and reporting.df == "kenward-roger":
+            reporting = Reporting()
+        fit = estimate(self._problem, rule, None, MOST_STEPS)
+        return self._results(reported(fit, reporting), use_t)
 
     def _results(self, fit: Fit, use_t: bool) -> CombinedResultsWrapper:
         bound = self.__class__.__new__(self.__class__)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
@@ -105,6 +105,26 @@ class ModelLikelihood(GenericLikelihoodModel):
         if fit is not None and np.array_equal(self._as_vector(params), fit.params):
             return fit.llf
         return float(self._values(params).sum())
+
+    def nloglike(self, params: Any) -> float:
+        """Minus `loglike`."""
+        return -self.loglike(params)
+
+    def initialize(self) -> None:
+        """Nothing is left to do: the constructor sets the degrees of freedom."""
+
+    def hessian_factor(self, params: Any, scale: Any = None, observed: bool = True) -> NoReturn:
+        """Not available: random effects and shapes leave the Hessian no weight for each row."""
+        raise NotImplementedError("The Hessian is not X'WX for any weights W. Use hessian().")
+
+    def expandparams(self, params: Any) -> NoReturn:
+        """Not available: no parameter can be held fixed in a fit."""
+        raise NotImplementedError(
+            "No parameter can be held fixed. Use offset= for a coefficient, or the fit's covtest() "
+            "and profile()."
+        )
+
+    reduceparams = expandparams
 
     def _derivatives(self, params: Any) -> tuple[Floats, Floats]:
         found = self._evaluate(self._as_vector(params), True)

@@ -8,7 +8,7 @@ function, so it must never move.
 from __future__ import annotations
 
 import importlib
-from dataclasses import replace
+from dataclasses import asdict, replace
 from types import ModuleType
 from typing import Any
 
@@ -16,13 +16,14 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.covariance.pedigree import Pedigree
-from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.fit import Fit, Reporting
 from sm_combined.estimation.local import Peak
 from sm_combined.estimation.methods import MOST_STEPS, estimate
 from sm_combined.estimation.points import Rule
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.pseudo import freed
 from sm_combined.estimation.search import record
+from sm_combined.inference.reporting import reported
 
 FORMAT = 1
 
@@ -98,6 +99,7 @@ def describe_fit(fit: Fit, use_t: bool) -> dict[str, Any]:
         "iterations": optimum.iterations,
         "failure": optimum.failure,
         "use_t": use_t,
+        "reporting": asdict(fit.reporting),
     }
 
 
@@ -126,6 +128,7 @@ def _rebuild_fit(problem: Problem, saved: dict[str, Any]) -> Fit:
         fit = _resume(problem, rule, saved)
     if fit.coordinates.names != saved["names"]:
         raise ValueError(f"The saved parameters {saved['names']} are not {fit.coordinates.names}.")
+    fit = reported(fit, Reporting(**saved.get("reporting", {})))
     return replace(fit, params=saved["params"], cov_params=saved["cov_params"], llf=saved["llf"])
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,11 @@ from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
 from sm_combined.families.base import Response
 from sm_combined.families.times import Exponential
+from sm_combined.inference.limits import critical_value
+from sm_combined.inference.prediction import Quantity, RowEstimate, limits_on_scale
 
 EFFECTS = ("conditional", "typical", "population")
+SUBMODELS = ("dispersion", "inflation")
 QUANTITIES = ("mean", "linear", "variance", "survival", "quantile")
 
 
@@ -22,12 +27,6 @@ def choose(name: str, value: object, options: tuple[object, ...]) -> None:
     """Refuse an argument that is not one of its options."""
     if value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; not {value!r}.")
-
-
-def _predictor(fit: Fit, rows: Rows, effects: str) -> tuple[Floats, Floats]:
-    """The known part of each row's predictor, and the variance of the part to average over."""
-    eta = fit.conditional_part(rows) if effects == "conditional" else fit.fixed_part(rows)
-    return eta, fit.variances(rows).sum(axis=0) if effects == "population" else np.zeros(eta.size)
 
 
 def _grid(which: str, times: Any, q: Any) -> tuple[Any, Floats]:
@@ -52,30 +51,118 @@ def on_all_rows(rows: Rows, values: np.ndarray) -> np.ndarray:
     return full
 
 
+def _quantity(fit: Fit, which: str, times: Any, q: Any) -> tuple[Quantity, Any]:
+    """What to compute, and the times or shares as they were given."""
+    choose("which", which, QUANTITIES)
+    if (times is not None and which != "survival") or (q is not None and which != "quantile"):
+        raise ValueError("times= goes with which='survival', and q= with which='quantile'.")
+    if which not in ("survival", "quantile"):
+        return (lambda eta, s, shapes: eta) if which == "linear" else getattr(
+            fit.family, which
+        ), None
+    if not isinstance(fit.family, Exponential):
+        raise ValueError(f"which={which!r} is for models of times.")
+    fit.require_distribution("survival curves or quantiles")
+    given, grid = _grid(which, times, q)
+    curves = partial(getattr(fit.family, which), grid)
+    return curves if np.ndim(given) else lambda *arguments: curves(*arguments)[:, 0], given
+
+
+def _estimate(fit: Fit, rows: Rows, quantity: Quantity, effects: str) -> RowEstimate:
+    terms = tuple(range(len(fit.design.terms)))
+    known, averaged = (terms * (effects == kind) for kind in ("conditional", "population"))
+    return RowEstimate(fit, rows, quantity, known, averaged)
+
+
 def predict(
     fit: Fit, rows: Rows, which: str, effects: str, times: Any = None, q: Any = None
 ) -> pd.Series | pd.DataFrame:
     """A value for each row, or a column of them for each of several times or shares."""
-    choose("which", which, QUANTITIES)
-    if (times is not None and which != "survival") or (q is not None and which != "quantile"):
-        raise ValueError("times= goes with which='survival', and q= with which='quantile'.")
-    family, shapes, label = fit.family, fit.shapes_at(rows), f"{effects} {which}"
-    eta, s = _predictor(fit, rows, effects)
-    if which in ("survival", "quantile"):
-        if not isinstance(family, Exponential):
-            raise ValueError(f"which={which!r} is for models of times.")
-        fit.require_distribution("survival curves or quantiles")
-        given, grid = _grid(which, times, q)
-        values = getattr(family, which)(grid, eta, s, shapes)
-        if np.ndim(given):
-            columns = pd.Index(np.asarray(given), name=label)
-            return pd.DataFrame(on_all_rows(rows, values), rows.index, columns)
-        values = values[:, 0]
-    elif which == "linear":
-        values = eta
-    else:
-        values = getattr(family, which)(eta, s, shapes)
-    return pd.Series(on_all_rows(rows, values), rows.index, name=label)
+    (quantity, given), label = _quantity(fit, which, times, q), f"{effects} {which}"
+    values = on_all_rows(rows, _estimate(fit, rows, quantity, effects).estimate)
+    if np.ndim(given):
+        return pd.DataFrame(values, rows.index, pd.Index(np.asarray(given), name=label))
+    return pd.Series(values, rows.index, name=label)
+
+
+def row_estimate(fit: Fit, rows: Rows, which: str, effects: str, times: Any, q: Any) -> RowEstimate:
+    """Like `predict`, with what standard errors need."""
+    quantity, given = _quantity(fit, which, times, q)
+    if np.ndim(given):
+        raise ValueError("Standard errors are given for one time or share at a time.")
+    return _estimate(fit, rows, quantity, effects)
+
+
+class Prediction:
+    """Predictions with their uncertainty, as ``get_prediction()`` returns them.
+
+    Attributes
+    ----------
+    predicted_mean, se_mean, df : ndarray
+        A value for each row. ``predicted`` and ``se`` are other names for the first two.
+    """
+
+    def __init__(self, estimate: RowEstimate, which: str, df: Floats) -> None:
+        fit, rows = estimate.fit, estimate.rows
+        scales = {"mean": fit.family.mean_scale, "linear": "identity", "survival": "survival"}
+        self._scale, self._index = scales.get(which, "log"), rows.index
+        self.predicted = self.predicted_mean = on_all_rows(rows, estimate.estimate)
+        self.se = self.se_mean = on_all_rows(rows, estimate.se())
+        self.df, self._noise = on_all_rows(rows, df), None
+        if (
+            fit.problem.is_gaussian
+            and which == "mean"
+            and rows.submodels.keys() == fit.design.submodels.keys()
+        ):
+            noise = replace(estimate, quantity=fit.family.variance).estimate
+            self._noise = on_all_rows(rows, noise)
+
+    def conf_int(self, obs: bool = False, alpha: float = 0.05) -> Floats:
+        """Limits, taken on the scale of the link so that they keep to the range.
+
+        Parameters
+        ----------
+        obs : bool
+            For a linear model, the limits of a new record in place of those of its mean.
+        alpha : float
+            The test level: 0.05 gives 95% limits.
+
+        Returns
+        -------
+        ndarray
+            The lower and upper limit of each row.
+        """
+        if not isinstance(obs, bool | np.bool_):
+            raise TypeError("The first argument is obs, as in statsmodels. Pass alpha= by name.")
+        if obs and self._noise is None:
+            raise NotEstimableError("For the limits of a new record, take quantiles of simulate().")
+        se = np.sqrt(self.se**2 + self._noise) if obs else self.se
+        distinct, position = np.unique(self.df, return_inverse=True)
+        reach = critical_value(alpha, distinct)[position] * se
+        return np.column_stack(limits_on_scale(self._scale, self.predicted, reach))
+
+    def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The table, with the column names of statsmodels' GLM and OLS.
+
+        Parameters
+        ----------
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        DataFrame
+            ``mean, mean_se, mean_ci_lower, mean_ci_upper``, and for a linear model
+            ``obs_ci_lower, obs_ci_upper``.
+        """
+        columns = {"mean": self.predicted, "mean_se": self.se}
+        for name in ("mean", "obs")[: 1 + (self._noise is not None)]:
+            lower, upper = self.conf_int(name == "obs", alpha).T
+            columns |= {f"{name}_ci_lower": lower, f"{name}_ci_upper": upper}
+        return pd.DataFrame(columns, self._index)
+
+    def __repr__(self) -> str:
+        return repr(self.summary_frame())
 
 
 def simulate(
@@ -86,7 +173,9 @@ def simulate(
         raise NotEstimableError(f"There is no fitted model to simulate from. {fit.optimum.failure}")
     fit.require_distribution("simulations")
     rng = np.random.default_rng(seed)
-    eta = np.tile(_predictor(fit, rows, effects)[0], (count, 1))
+    eta = np.tile(
+        fit.conditional_part(rows) if effects == "conditional" else fit.fixed_part(rows), (count, 1)
+    )
     if effects == "population":
         for term, loading, codes in zip(
             fit.design.terms, fit.loadings(rows), rows.codes, strict=True

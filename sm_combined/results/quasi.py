@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import cached_property
 from operator import methodcaller
 from typing import Any
 
@@ -13,16 +15,32 @@ from statsmodels.iolib.smpickle import save_pickle
 from sm_combined.design.design import Design, NewData
 from sm_combined.design.formula import factors_of
 from sm_combined.errors import NotEstimableError
+from sm_combined.estimation.fit import Fit, Reporting
+from sm_combined.estimation.methods import MOST_STEPS, estimate
+from sm_combined.estimation.points import Rule
 from sm_combined.inference.dropping import droppable
 from sm_combined.results.prediction import choose, on_all_rows
 from sm_combined.results.summary import coefficient_panel
 from sm_combined.results.tables import ratio_table, wald_table
 from sm_combined.results.text import Panel, Report, number, probability
-from sm_combined.results.wald import WaldResults
+
+# The GLM has a matrix and no formula, so its own tests of terms would be of single columns.
+_STATEMENTS = (
+    "estimate",
+    "contrast",
+    "type3",
+    "lsmeans",
+    "pairwise",
+    "wald_test_terms",
+    "t_test_pairwise",
+)
 
 
 class QuasiResults:
-    """What ``QuasiGLM.fit()`` returns. Any other attribute is that of ``glm``.
+    """What ``QuasiGLM.fit()`` returns.
+
+    ``estimate``, ``contrast``, ``type3``, ``lsmeans`` and ``pairwise`` are those of
+    `CombinedResults`. Any other attribute is that of ``glm``.
 
     Attributes
     ----------
@@ -55,7 +73,7 @@ class QuasiResults:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "glm":
             raise AttributeError(name)
-        return getattr(self.glm, name)
+        return getattr(self._as_combined if name in _STATEMENTS else self.glm, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The optimum is unique and quick to find, so the data and the options are the whole fit.
@@ -209,9 +227,16 @@ class QuasiResults:
             matrix, offset=offsets, transform=False, row_labels=rows.index
         )
 
-    # The GLM has a matrix and no formula, so it would test single columns.
-    wald_test_terms = WaldResults.wald_test_terms
-    t_test_pairwise = WaldResults.t_test_pairwise
+    @cached_property
+    def _as_combined(self) -> Any:
+        """The same estimates and covariance as a fit of ours, whose statements then apply."""
+        model, glm = self._source._model, self.glm
+        problem, rule = model._problem, Rule()
+        optimum = estimate(problem, rule, glm.params.to_numpy(), MOST_STEPS).optimum
+        unwhiten = np.linalg.inv(problem.coordinates.whiten)
+        optimum = replace(optimum, covariance=unwhiten @ glm.cov_params().to_numpy() @ unwhiten.T)
+        fit = replace(Fit.of(problem, optimum), reporting=Reporting(float(glm.df_resid) or None))
+        return model._results(fit, glm.use_t)
 
     def summary(self, alpha: float = 0.05) -> Report:
         """The deviances, both dispersions and the coefficients.

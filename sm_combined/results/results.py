@@ -4,23 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from operator import methodcaller
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pandas as pd
 from statsmodels.base.model import LikelihoodResultsWrapper
 from statsmodels.base.wrapper import populate_wrapper
+from statsmodels.iolib.summary2 import summary_params
 
-from sm_combined.arrays import Floats
 from sm_combined.design.columns import name_rows
 from sm_combined.design.design import NewData
-from sm_combined.design.from_arrays import matrix_rows
 from sm_combined.errors import DataError
 from sm_combined.estimation.methods import MOST_STEPS
 from sm_combined.estimation.points import Rule
 from sm_combined.families.base import DEFINITIONS
-from sm_combined.inference.degrees import Degrees
 from sm_combined.inference.dropping import drop_one
+from sm_combined.inference.effects import predicted_effects
 from sm_combined.inference.heritability import (
     FAMILY_MULTIPLES,
     RatioEstimate,
@@ -28,11 +27,11 @@ from sm_combined.inference.heritability import (
     require_replication,
     shared_terms,
 )
-from sm_combined.inference.small_sample import kenward_roger
-from sm_combined.results import prediction
+from sm_combined.results.accelerated import accelerated_effects, accelerated_table
 from sm_combined.results.comparison import Comparison, compare
-from sm_combined.results.estimates import Estimates
-from sm_combined.results.prediction import EFFECTS, choose
+from sm_combined.results.forecasts import Forecasts
+from sm_combined.results.prediction import SUBMODELS, choose
+from sm_combined.results.profile import Profile
 from sm_combined.results.ratio import Ratio
 from sm_combined.results.summary import summarise
 from sm_combined.results.tables import (
@@ -41,12 +40,10 @@ from sm_combined.results.tables import (
     ratio_table,
     wald_table,
 )
-from sm_combined.results.text import Report
-
-_SUBMODELS = ("dispersion", "inflation")
+from sm_combined.results.text import FrameReport, Report
 
 
-class CombinedResults(Estimates):
+class CombinedResults(Forecasts):
     """What ``fit()`` returns. It has statsmodels' usual attributes and tests, and those below.
 
     Attributes
@@ -73,26 +70,15 @@ class CombinedResults(Estimates):
         Otherwise the rows less the fixed effects, and `fixed_effects` has each coefficient's.
     """
 
-    @property
-    def fittedvalues(self) -> Floats:
-        """Each row's mean given its group's predicted effects, or without if there are none."""
-        return np.array(
-            self.predict(effects="population" if self._fit.negative_terms else "conditional")
-        )
-
-    @property
-    def resid(self) -> Floats:
-        """The response less `fittedvalues`; NaN for a censored time."""
-        return self._fit.design.response.exact - self.fittedvalues
-
     def fixed_effects(self, df: float | str | None = None, alpha: float = 0.05) -> pd.DataFrame:
         """The table of fixed effects.
 
         Parameters
         ----------
-        df : float or {"containment", "residual", "satterthwaite", "kenward-roger"}, optional
-            Degrees of freedom to use in place of the fit's own. The last two are for linear
-            models, and Kenward and Roger's method also adjusts the standard errors.
+        df : float or str, optional
+            Degrees of freedom to use in place of the fit's own: a number, "subjects" (NLMIXED's),
+            "containment", "between-within" or "residual". Linear models also take "satterthwaite"
+            and "kenward-roger", which adjusts the standard errors too.
         alpha : float
             The test level of the limits.
 
@@ -101,18 +87,48 @@ class CombinedResults(Estimates):
         DataFrame
             ``estimate, se, df, t, p, lower, upper`` by coefficient.
         """
-        fit, width = self._fit, self.k_fe
-        estimate, se = fit.params[:width], self.bse[:width]
-        method = df.lower().replace("_", "-") if isinstance(df, str) else None
-        degrees: Any = df
-        if method == "kenward-roger" and fit.problem.is_gaussian:
-            _, variance, degrees = kenward_roger(fit, np.eye(width))
-            se = np.sqrt(variance)
-        elif method or df is None:
-            degrees = (Degrees(fit, method).by_parameter if method else self._df)[:width]
-        elif not degrees > 0:
-            raise ValueError(f"df must be positive, not {df!r}.")
-        return wald_table(estimate, se, degrees, alpha, fit.design.exog_names)
+        fit, fixed, degrees = self._fit, self._fit.coordinates.fixed, self._degrees_by(df)
+        se = np.where(np.isnan(self.bse), np.nan, np.sqrt(degrees.covariance.diagonal().clip(0)))
+        by_row = self._df if df is None else degrees.by_parameter
+        return wald_table(fit.params[fixed], se[fixed], by_row[fixed], alpha, fit.design.exog_names)
+
+    def accelerated(self, alpha: float = 0.05) -> pd.DataFrame:
+        """A model of times on the accelerated-time scale, as in LIFEREG and R's ``survreg``.
+
+        Parameters
+        ----------
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        DataFrame
+            ``estimate, se, df, t, p, lower, upper`` by parameter. Coefficients and variances are
+            those of log time, so a positive coefficient lengthens times by its ``time_ratio``.
+        """
+        return accelerated_table(self._fit, self._df, alpha)
+
+    def profile(
+        self, function: Any = None, *, n_jobs: int | None = None, progress: bool = True
+    ) -> Profile:
+        """The profile likelihood of parameters, or of any smooth functions of them.
+
+        Parameters
+        ----------
+        function : optional
+            Names of parameters, or anything that `estimate` takes. The default is every parameter.
+            After REML, a function of the fixed effects is profiled by maximum likelihood.
+        n_jobs : int, optional
+            The number of joblib workers; -1 is one for each core.
+        progress : bool
+            Show a bar once the work has taken two seconds.
+
+        Returns
+        -------
+        Profile
+            With ``conf_int()``, ``to_frame()`` and ``plot()``.
+        """
+        return Profile(self, function, n_jobs, progress)
 
     def ratios(self, alpha: float = 0.05) -> pd.DataFrame:
         """Rate, odds or hazard ratios, given the random effects.
@@ -127,10 +143,7 @@ class CombinedResults(Estimates):
         DataFrame
             ``ratio, lower, upper, p`` for each coefficient but the intercept.
         """
-        link = getattr(
-            self._fit.family, "link", "identity" if self._fit.problem.is_gaussian else "log"
-        )
-        return ratio_table(self.fixed_effects(alpha=alpha), link)
+        return ratio_table(self.fixed_effects(alpha=alpha), self._fit.family.mean_scale)
 
     def drop1(self) -> pd.DataFrame:
         """Likelihood-ratio tests of each fixed term that no higher-order term contains.
@@ -185,25 +198,50 @@ class CombinedResults(Estimates):
             self._fit, fixed, self.conf_int(alpha), alpha, response, title, self._degrees.method
         )
 
-    def blups(self, term: str | None = None) -> pd.DataFrame:
+    def summary2(
+        self,
+        yname: str | None = None,
+        xname: list[str] | None = None,
+        title: str | None = None,
+        alpha: float = 0.05,
+    ) -> FrameReport:
+        """Like `summary`, with the same arguments, but its ``tables`` are DataFrames.
+
+        Returns
+        -------
+        statsmodels.iolib.summary2.Summary
+            The tables are the overview, and the estimates of all the parameters as numbers.
+        """
+        table = summary_params(self, alpha=alpha, use_t=self.use_t)
+        table.index = [*(xname or table.index[: self.k_fe]), *table.index[self.k_fe :]]
+        return FrameReport(self.summary(yname, xname, title, alpha), table)
+
+    def blups(
+        self, term: str | None = None, *, ascending: bool = False, accelerated: bool = False
+    ) -> pd.DataFrame:
         """The predicted effects of each group, on the scale of the linear predictor.
 
         Parameters
         ----------
         term : str, optional
             The grouping, as named in the formula.
+        ascending : bool
+            Give rank 1 to the smallest effect.
+        accelerated : bool
+            For times, give the effects on log time, and not on the log hazard.
 
         Returns
         -------
         DataFrame
             By level, or by level and effect: ``estimate`` (the conditional mode), ``se`` (of
             prediction, with the uncertainty of the parameters, as in SAS), ``reliability``
-            (1 - se^2 / variance) and ``rank`` (1 is the largest; for times, the earliest).
+            (1 - se^2 / variance) and ``rank`` (1 is the largest; on the hazard, the earliest).
         """
         position = self._term(term, "BLUPs")
         if self._fit.problem.separation is None:
             self._fit.require_maximum("BLUPs")
-        return blup_table(self._fit, position)
+        effects = (accelerated_effects if accelerated else predicted_effects)(self._fit, position)
+        return blup_table(self._fit.design.terms[position], effects, ascending)
 
     def _ratio(
         self,
@@ -226,7 +264,7 @@ class CombinedResults(Estimates):
                 call["at"],
                 arguments,
                 with_offset,
-                _SUBMODELS,
+                SUBMODELS,
                 definition != "latent",
                 call["trials"],
             )
@@ -366,120 +404,11 @@ class CombinedResults(Estimates):
             given = others[0] if isinstance(others[0], list | tuple) else others
             return compare(CombinedResultsWrapper(self), *given)
         rule = Rule("ep") if self._fit.problem.criterion == "ep" else self._fit.optimum.rule
-        fits = [model._fit_quietly(rule, self.use_t) for model in self.model._submodels()[:-1]]
+        fits = [
+            model._fit_quietly(rule, self.use_t, self._fit.reporting)
+            for model in self.model._submodels()[:-1]
+        ]
         return compare(*fits, CombinedResultsWrapper(self))
-
-    def _shaped(self, result: Any, exog: Any) -> Any:
-        labelled = self.model._labelled if exog is None else not isinstance(exog, np.ndarray | list)
-        return result if labelled else result.to_numpy(copy=True)
-
-    def predict(
-        self,
-        exog: Any = None,
-        transform: bool = True,
-        *,
-        which: str = "mean",
-        effects: str = "conditional",
-        times: Any = None,
-        q: Any = None,
-        offset: Any = None,
-        exposure: Any = None,
-        groups: Any = None,
-        exog_re: Any = None,
-        trials: Any = None,
-    ) -> Any:
-        """Predict for the fitted rows or for new ones.
-
-        Parameters
-        ----------
-        exog : DataFrame, dict or array_like, optional
-            New rows: the formula's columns, or a matrix like the model's. Rows with missing values
-            get NaN.
-        transform : bool
-            False if ``exog`` is a design matrix although the model has a formula.
-        which : {"mean", "linear", "variance", "survival", "quantile"}
-            What to predict; "linear" is the predictor with its offset. The last two are for
-            times. A mean or variance that does not exist is infinite.
-        effects : {"conditional", "typical", "population"}
-            Put the normal effects at their predictions for each row's group, put them at zero, or
-            average over them. The gamma effect is always averaged over.
-        times, q : float or array_like, optional
-            The times of a survival curve; the shares of quantiles, by default the median.
-        offset, exposure, groups, exog_re : array_like, optional
-            For the new rows, if the model was given them as arrays.
-        trials : array_like, optional
-            For new rows of proportions that lack the response, where their variance matters.
-
-        Returns
-        -------
-        Series, DataFrame or ndarray
-            A value for each row, with a column for each of several times or shares.
-        """
-        choose("effects", effects, EFFECTS)
-        arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
-        needed: tuple[str, ...] = () if which == "linear" else _SUBMODELS
-        if which == "mean" and not hasattr(self._fit.family, "survival"):
-            needed = ("inflation",)  # only the mean of a time depends on the dispersion
-        new = NewData(
-            exog,
-            arguments,
-            submodels=needed,
-            with_trials=which == "variance",
-            trials=trials,
-            groups="known" if effects == "conditional" else "ignored",
-        )
-        design = self._fit.design
-        rows = design.rows(new) if transform or exog is None else matrix_rows(design, new)
-        return self._shaped(prediction.predict(self._fit, rows, which, effects, times, q), exog)
-
-    def simulate(
-        self,
-        nsim: int | None = None,
-        seed: Any = None,
-        *,
-        exog: Any = None,
-        effects: str = "population",
-        offset: Any = None,
-        exposure: Any = None,
-        groups: Any = None,
-        exog_re: Any = None,
-        trials: Any = None,
-    ) -> Any:
-        """Draw new responses from the fitted model.
-
-        Parameters
-        ----------
-        nsim : int, optional
-            How many sets to draw. The default is one, as a Series.
-        seed : int or numpy.random.Generator, optional
-            For reproducible draws.
-        exog, offset, exposure, groups, exog_re, trials : optional
-            New rows, as in `predict`. Their groups may be new too.
-        effects : {"population", "conditional", "typical"}
-            Draw new normal effects for each group, keep the predicted ones, or put them at zero.
-
-        Returns
-        -------
-        Series, DataFrame or ndarray
-            A column for each set. Proportions are given as successes. Times are not censored, and
-            exceed any delayed entry.
-        """
-        choose("effects", effects, EFFECTS)
-        if nsim is not None and not (isinstance(nsim, int | np.integer) and nsim > 0):
-            raise ValueError(f"nsim must be a positive whole number, not {nsim!r}.")
-        arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
-        use = {"population": "new", "conditional": "known", "typical": "ignored"}[effects]
-        design = self._fit.design
-        rows = design.rows(
-            NewData(
-                exog, arguments, submodels=_SUBMODELS, with_trials=True, trials=trials, groups=use
-            )
-        )
-        like = design.response if exog is None else None
-        draws = pd.DataFrame(
-            prediction.simulate(self._fit, rows, like, effects, nsim or 1, seed), rows.index
-        )
-        return self._shaped(draws if nsim else draws[0].rename(design.response_name), exog)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self.model._reduce_fit(self._fit, self.use_t)
@@ -487,6 +416,10 @@ class CombinedResults(Estimates):
 
 class CombinedResultsWrapper(LikelihoodResultsWrapper):
     """Puts pandas labels on the arrays of `CombinedResults`."""
+
+    _wrap_attrs: ClassVar[dict[str, str]] = LikelihoodResultsWrapper._wrap_attrs | dict.fromkeys(
+        ("resid_response", "resid_pearson"), "rows"
+    )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._results.__reduce__()

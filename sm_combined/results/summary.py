@@ -70,6 +70,8 @@ def _overview(fit: Fit, response: str, df_method: str) -> Panel:
             left[f"Relatives of {term.name}"] = f"{term.relationship.kind} of {len(term.levels)}"
     if df_method != "subjects":
         left["DF method"] = df_method.capitalize()
+    if fit.reporting.clusters is not None:
+        left["Covariance"] = f"Sandwich, {fit.reporting.clusters.max() + 1} clusters"
     left["Converged"] = "Yes" if fit.optimum.failure is None else "No"
     left["Parameters"] = str(fit.params.size)
     left |= {"Log-Likelihood": f"{fit.llf:.3f}"} if has_likelihood else {}

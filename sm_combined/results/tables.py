@@ -6,9 +6,10 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats
+from sm_combined.design.terms import RandomTerm
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
-from sm_combined.inference.effects import predicted_effects
+from sm_combined.inference.effects import Effects
 from sm_combined.inference.limits import critical_value, two_sided_p
 from sm_combined.likelihood.gaussian import GaussianLikelihood
 
@@ -49,16 +50,15 @@ def link_scale_params(fit: Fit, symbols: str) -> pd.Series:
     return pd.Series(values, part.submodel.column_names)
 
 
-def blup_table(fit: Fit, position: int) -> pd.DataFrame:
+def blup_table(term: RandomTerm, effects: Effects, ascending: bool) -> pd.DataFrame:
     """``estimate, se, reliability, rank`` by level, or by level and effect."""
-    term = fit.design.terms[position]
-    modes, errors, variances = predicted_effects(fit, position)
+    modes, errors, variances = effects
     unexplained = np.divide(errors, variances, np.ones(errors.shape), where=variances > 0)
     index = pd.Index(term.levels, name=term.name, tupleize_cols=False)
     if len(term.effects) > 1:
         index = pd.MultiIndex.from_product([index, term.effects], names=[term.name, "effect"])
     columns = {"estimate": modes, "se": np.sqrt(errors), "reliability": 1 - unexplained.clip(0, 1)}
-    columns["rank"] = pd.DataFrame(modes).rank(method="min", ascending=False).to_numpy(int)
+    columns["rank"] = pd.DataFrame(modes).rank(method="min", ascending=ascending).to_numpy(int)
     return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, index)
 
 

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import pandas as pd
+from statsmodels.iolib import summary2
 from statsmodels.iolib.summary import Summary
 from statsmodels.iolib.table import SimpleTable
 
@@ -122,6 +124,28 @@ class Report(Summary):
         parts = [_escape_latex(self._title), *(panel.latex() for panel in self._panels)]
         centred = "\n".join([r"\begin{center}", "\n\n\\medskip\n".join(parts), r"\end{center}"])
         return "\n\n".join([centred, *map(_escape_latex, self._notes)])
+
+    def __repr__(self) -> str:
+        return self.as_text()
+
+
+class FrameReport(summary2.Summary):
+    """A `Report` whose ``tables`` are DataFrames: its overview, and these estimates."""
+
+    def __init__(self, report: Report, estimates: pd.DataFrame) -> None:
+        super().__init__()
+        self._report, self.title = report, report._title
+        self.add_df(pd.DataFrame(report._panels[0].rows), index=False, header=False)
+        self.add_df(estimates)
+
+    def as_text(self) -> str:
+        return self._report.as_text()
+
+    def as_html(self) -> str:
+        return self._report.as_html()
+
+    def as_latex(self, label: str = "") -> str:
+        return self._report.as_latex()
 
     def __repr__(self) -> str:
         return self.as_text()

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
+import pandas as pd
 import patsy
 from statsmodels.base.model import LikelihoodModelResults
+from statsmodels.stats.contrast import MultiCompResult, WaldTestResults, t_test_multi
 
-from sm_combined.arrays import Floats
+from sm_combined.arrays import Bools, Floats
+from sm_combined.design.hypotheses import factor_coding
+from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.degrees import Degrees
 from sm_combined.inference.limits import parameter_limits, two_sided_p
+from sm_combined.inference.wald import independent_rows
+from sm_combined.results.prediction import choose
+from sm_combined.results.profile import profile_limits
 from sm_combined.results.summary import method_name
 
 
@@ -23,6 +31,7 @@ class WaldResults(LikelihoodModelResults):
         super().__init__(
             model, fit.params.copy(), fit.cov_params, cov_type="nonrobust", use_t=use_t
         )
+        self.cov_type = fit.reporting.cov_type
         self._fit = fit
         optimum, design = fit.optimum, fit.design
         self.failure, self.converged = optimum.failure, optimum.failure is None
@@ -32,6 +41,7 @@ class WaldResults(LikelihoodModelResults):
         self.nobs, self.n_dropped = len(design.index), design.n_dropped
         self.k_fe = len(design.exog_names)
         by_subjects = len(design.terms) < 2 and not fit.problem.is_linear
+        by_subjects &= use_t or bool(design.terms)
         self.df_resid = fit.df if by_subjects else self.nobs - self.k_fe
         self.df_model, self.cov_params_default = self.k_fe - model.k_constant, fit.cov_params.copy()
         self.df_modelwc = fit.params.size
@@ -41,6 +51,9 @@ class WaldResults(LikelihoodModelResults):
     @cached_property
     def _degrees(self) -> Degrees:
         return Degrees(self._fit)
+
+    def _degrees_by(self, df: float | str | None) -> Degrees:
+        return self._degrees if df is None else Degrees(self._fit, df)
 
     @property
     def _df(self) -> Floats:
@@ -72,7 +85,15 @@ class WaldResults(LikelihoodModelResults):
         matrix, values = self._constraints(r_matrix)
         df = self._degrees.of_rows(matrix)
         twin = self._with_df(df[0] if np.ptp(df) == 0 else df)
-        return LikelihoodModelResults.t_test(twin, (matrix, values), cov_p, use_t)
+        test = LikelihoodModelResults.t_test(twin, (matrix, values), cov_p, use_t)
+        if cov_p is None and (lacking := self._lack_errors(matrix)).any():
+            for name in ("sd", "tvalue", "statistic", "pvalue"):
+                value = getattr(test, name)
+                setattr(test, name, np.where(lacking.reshape(np.shape(value)), np.nan, value))
+        return test
+
+    def _lack_errors(self, matrix: Floats) -> Bools:
+        return np.asarray(matrix[:, np.isnan(self._fit.standard_errors)].any(axis=1))
 
     def wald_test(
         self,
@@ -85,9 +106,20 @@ class WaldResults(LikelihoodModelResults):
     ) -> Any:
         """Statsmodels' Wald test, with the denominator degrees of freedom of the hypothesis."""
         matrix, values = self._constraints(r_matrix)
-        twin = self._with_df(self._degrees.of_joint(matrix))
+        if cov_p is None and invcov is None:
+            if self._lack_errors(matrix).any():
+                raise NotEstimableError(
+                    "The hypothesis involves a parameter without a standard error, so it has no "
+                    "Wald test. For a variance at zero use covtest(), and otherwise see failure."
+                )
+            df, factor = self._degrees.of_joint(matrix[independent_rows(matrix, self._degrees)])
+            cov_p = self._fit.cov_params / (
+                factor if (self.use_t if use_f is None else use_f) else 1
+            )
+        else:
+            df = float(self._degrees.of_rows(matrix).min())
         return LikelihoodModelResults.wald_test(
-            twin, (matrix, values), cov_p, invcov, use_f, df_constraints, scalar
+            self._with_df(df), (matrix, values), cov_p, invcov, use_f, df_constraints, scalar
         )
 
     @property
@@ -126,29 +158,115 @@ class WaldResults(LikelihoodModelResults):
             self._fit.coordinates.is_bounded, 2, 1
         )
 
-    def conf_int(self, alpha: float = 0.05) -> Floats:
+    def conf_int(
+        self, alpha: float = 0.05, *, method: str = "wald", n_jobs: int | None = None
+    ) -> Floats:
         """Confidence limits that stay within each parameter's range.
 
         Parameters
         ----------
         alpha : float
             The test level: 0.05 gives 95% limits.
+        method : {"wald", "profile"}
+            From the standard errors, or from the profile likelihood.
+        n_jobs : int, optional
+            The number of joblib workers for profiles.
 
         Returns
         -------
         DataFrame or ndarray
             The lower and upper limit of each parameter.
         """
+        choose("method", method, ("wald", "profile"))
+        if method == "profile":
+            return profile_limits(self, None, alpha, n_jobs, True).to_numpy()
         return parameter_limits(self._fit, alpha, self._df)
 
-    def wald_test_terms(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Not available: the inherited method would test single columns, not terms."""
-        raise NotImplementedError("Use f_test() on a term's coefficients, or drop1().")
+    def wald_test_terms(
+        self,
+        skip_single: bool = False,
+        extra_constraints: Sequence[tuple[str, Any]] | None = None,
+        combine_terms: Sequence[str] | None = None,
+        scalar: bool = True,
+    ) -> WaldTestResults:
+        """Statsmodels' tests of each term's coefficients. Unlike `type3`, they follow the coding.
 
-    def t_test_pairwise(self, *args: Any, **kwargs: Any) -> NoReturn:
-        """Not available: the inherited method needs statsmodels' own record of the formula."""
-        raise NotImplementedError("Use t_test() on the differences of coefficients.")
+        Parameters
+        ----------
+        skip_single : bool
+            Leave out the terms with one column.
+        extra_constraints : list of (name, hypothesis), optional
+            More tests.
+        combine_terms : list of str, optional
+            For each, test together the terms whose names contain it.
+        scalar : bool
+            Ignored: the table always holds numbers.
+
+        Returns
+        -------
+        statsmodels WaldTestResults
+            Its ``table`` is a DataFrame.
+        """
+        identity = np.eye(self.df_modelwc)
+        terms = {name: identity[at] for name, at in self._fit.design.fixed_terms.items()}
+        tests = [(name, rows) for name, rows in terms.items() if len(rows) > skip_single]
+        for part in combine_terms or []:
+            tests.append((part, np.vstack([rows for name, rows in terms.items() if part in name])))
+        tests, table_rows = [*tests, *(extra_constraints or [])], []
+        for _, hypothesis in tests:
+            test = self.wald_test(hypothesis)
+            df = [int(test.df_num), test.df_denom] if self.use_t else [int(test.df_denom)]
+            table_rows.append([float(test.statistic), float(test.pvalue), *df])
+        columns = ["statistic", "pvalue", "df_constraint", "df_denom"][: 3 + self.use_t]
+        table = pd.DataFrame(table_rows, [name for name, _ in tests], columns)
+        return WaldTestResults(None, "F" if self.use_t else "chi2", None, table=table)
+
+    def t_test_pairwise(
+        self,
+        term_name: str,
+        method: str | list[str] = "hs",
+        alpha: float = 0.05,
+        factor_labels: Sequence[str] | None = None,
+    ) -> MultiCompResult:
+        """Statsmodels' differences of one factor's coefficients. `pairwise` compares means.
+
+        Parameters
+        ----------
+        term_name : str
+            A factor's main effect, as the formula has it.
+        method : str or list of str
+            The adjustments, as in statsmodels' ``multipletests``.
+        alpha : float
+            The test level.
+        factor_labels : list of str, optional
+            Other names for the levels.
+
+        Returns
+        -------
+        statsmodels MultiCompResult
+            Its ``result_frame`` is the table.
+        """
+        levels, coding = factor_coding(self._fit.design, term_name)
+        if factor_labels is not None and len(factor_labels) != len(levels):
+            raise ValueError(f"factor_labels needs a name for each of {listing(levels)}.")
+        names = levels if factor_labels is None else list(factor_labels)
+        first, second = np.triu_indices(len(levels), 1)
+        contrasts = np.zeros((first.size, self.df_modelwc))
+        contrasts[:, self._fit.design.fixed_terms[term_name]] = coding[second] - coding[first]
+        labels = [f"{names[b]}-{names[a]}" for a, b in zip(first, second, strict=True)]
+        table = t_test_multi(self, contrasts, method, alpha, contrast_names=labels)
+        return MultiCompResult(
+            result_frame=table,
+            contrasts=contrasts,
+            term=term_name,
+            contrast_labels=labels,
+            term_encoding_matrix=coding,
+        )
 
     def remove_data(self) -> NoReturn:
-        """Not available: limits, BLUPs and heritability are computed from the data."""
-        raise NotImplementedError("A fit needs its data, so they cannot be removed.")
+        """Not available: limits, BLUPs, heritability and predictions are computed from the data."""
+        raise NotImplementedError(
+            "A mixed fit computes its limits, BLUPs, heritability and predictions from its data, "
+            "so they cannot be removed. It keeps only the columns in use. To share the results "
+            "alone, save the tables."
+        )

@@ -1,0 +1,91 @@
+"""The normal approximation to all the effects given the data, as one sparse system.
+
+Its precision is ``H = Q + A' W A``, with W minus each row's second derivative at the modes. It
+gives what a single term's posterior cannot: covariances between levels and between terms.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from sm_combined.arrays import Floats
+from sm_combined.design.design import Rows
+from sm_combined.errors import NotEstimableError
+from sm_combined.estimation.fit import Fit
+from sm_combined.inference.small_sample import equations_of
+from sm_combined.likelihood.system import Curvature
+
+_MOST_CELLS = 4 * 10**6
+
+
+@dataclass(frozen=True)
+class Conditional:
+    """Each row's predictor at the modes, the slope and curvature of its log-density, and H."""
+
+    eta: Floats
+    scores: Floats
+    weights: Floats
+    curvature: Curvature
+
+    def spherical(self, weights: Floats) -> Floats:
+        """Weights on the effects of the orthonormal columns, as weights on those of H."""
+        return self.curvature.system.transform(weights, self.curvature.factors)
+
+    def leaving_out_each_row(self, ceiling: Floats) -> tuple[Floats, Floats]:
+        """The mean and variance of each row's predictor, given the other rows alone."""
+        with_own = self.curvature.row_variances(self.eta.size)
+        variances = np.minimum(with_own / (1 - self.weights * with_own).clip(1e-12), ceiling)
+        return self.eta - variances * self.scores, variances
+
+
+def conditional(fit: Fit, point: Floats | None = None) -> Conditional:
+    """At the estimate, or at another point."""
+    fit.require_normal_effects("predicted effects")
+    if fit.problem.criterion == "moments":
+        raise NotEstimableError("A fit by moments has no joint law of the effects. Fit by ML.")
+    problem, rows, system = fit.problem, fit.design.own_rows(), fit.problem.system()
+    at = fit.point if point is None else point
+    eta = fit.fixed_part(rows, at)
+    if problem.is_linear:
+        equations = equations_of(fit, at)
+        system.add_to_rows(equations.effects(equations.of_errors.u), eta)
+        return Conditional(eta, equations.of_errors.scaled, equations.weights, equations.curvature)
+    if point is None and problem.criterion == "ml":
+        posterior = fit.posterior
+    else:
+        near, problem = (
+            fit.optimum.state if problem.criterion == "ml" else None,
+            problem.using("ml"),
+        )
+        posterior = problem.likelihood.posterior(problem.state(at, 1, near).evaluation)
+    system.add_to_rows(system.join([term.modes for term in posterior.terms], ()), eta)
+    shapes = fit.coordinates.shapes(at)
+    density = problem.setting.density(np.arange(eta.size))
+    table = density.terms((eta + shapes.r * problem.centre)[None], shapes, 2, "")
+    factors = [span.term.covariance.factor(at[span.at]) for span in fit.coordinates.spans]
+    curvature = system.factorise(system.cross_products(-table["ee"][0]), factors)
+    assert curvature is not None
+    return Conditional(eta, table["e"][0], -table["ee"][0], curvature)
+
+
+def conditional_variances(fit: Fit, rows: Rows, terms: tuple[int, ...]) -> Floats:
+    """The variance, given the data and the parameters, of these terms' part in each predictor."""
+    design = fit.design
+    z = {t: rows.designs[t] @ design.terms[t].covariance.whiten for t in terms}
+    if len(terms) == 1:
+        covariances = fit.posterior.terms[terms[0]].covariances[rows.codes[terms[0]]]
+        return np.einsum("ni,nij,nj->n", z[terms[0]], covariances, z[terms[0]])
+    if rows.exog is design.exog and len(terms) == len(design.terms):
+        return fit.posterior.row_variances
+    joint, system, count = conditional(fit), fit.problem.system(), rows.offset.size
+    found, size = np.empty(count), max(_MOST_CELLS // system.size, 1)
+    for start in range(0, count, size):
+        part = np.arange(start, min(start + size, count))
+        weights = np.zeros((part.size, system.size))
+        for t in terms:
+            system.split(weights)[t][part - start, rows.codes[t][part]] = z[t][part]
+        weights = joint.spherical(weights)
+        found[part] = np.einsum("ij,ij->i", joint.curvature.factor.solve(weights), weights)
+    return found

@@ -1,0 +1,127 @@
+"""Likelihood-ratio tests of the variance parameters: SAS's COVTEST.
+
+The null model is refitted by the fit's own rule. Under pseudo-likelihood both models use the full
+model's final pseudo-data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from sm_combined.design.terms import RandomTerm
+from sm_combined.errors import NotEstimableError, listing
+from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.methods import MOST_STEPS, estimate, rule_as_used
+from sm_combined.estimation.problem import Problem
+from sm_combined.estimation.pseudo import freed
+from sm_combined.estimation.search import maximise
+from sm_combined.inference.likelihood_ratio import Restriction
+
+KEYWORDS = ("zerog", "diagg", "glm", "homogeneity")
+
+
+@dataclass(frozen=True)
+class Null:
+    """The reported parameters that are zero, and whether the dispersion is one number."""
+
+    zeros: frozenset[str]
+    homogeneous: bool = False
+
+
+def _shape_names(fit: Fit, symbols: str) -> list[str]:
+    parts = fit.coordinates.parts
+    return [name for symbol in symbols if symbol in parts for name in parts[symbol].names]
+
+
+def default_nulls(fit: Fit) -> list[str]:
+    """Each overdispersion and random term, and each slope of a term that has several effects."""
+    labels = [fit.family.parameter_name(s) for s in "kz" if s in fit.coordinates.parts]
+    for term in fit.design.terms:
+        names = np.array(term.parameter_names)[term.covariance.is_variance].tolist()
+        labels += (
+            names if len(names) == 1 else [term.name, *names[term.effects[0] == "Intercept" :]]
+        )
+    return labels
+
+
+def read_null(fit: Fit, given: Collection[str]) -> Null:
+    """From names of parameters, of terms, and SAS's keywords."""
+    terms = fit.design.terms
+    random = [name for term in terms for name in term.parameter_names]
+    meanings = {name: [name] for name in random}
+    meanings |= {term.name: term.parameter_names for term in terms}
+    meanings |= {
+        fit.family.parameter_name(s): _shape_names(fit, s)
+        for s in "kz"
+        if s in fit.coordinates.parts
+    }
+    keywords = {"zerog": random, "glm": random, "homogeneity": []}
+    keywords["diagg"] = [name for name in random if name.startswith("cov(")]
+    if stray := [
+        name for name in given if name not in meanings and str(name).lower() not in keywords
+    ]:
+        raise ValueError(
+            f"covtest cannot put {listing(stray)} at zero. It takes {', '.join(KEYWORDS)}, and "
+            f"{listing(meanings)}; or a dict, for another value."
+        )
+    zeros = (meanings[name] if name in meanings else keywords[name.lower()] for name in given)
+    homogeneous = any(name not in meanings and name.lower() == "homogeneity" for name in given)
+    return Null(frozenset().union(*zeros), homogeneous)
+
+
+def _restricted(term: RandomTerm, zeros: frozenset[str]) -> tuple[RandomTerm | None, int]:
+    """The term without these parameters, and how many of its blocks lose a variance."""
+    covariance = term.covariance
+    is_zero = np.isin(term.parameter_names, list(zeros))
+    if is_zero.all() or not is_zero.any():
+        return (None, len(term.block_sizes)) if is_zero.any() else (term, 0)
+    linked = covariance.symmetric((~is_zero).astype(float)) > 0
+    kept = np.flatnonzero(linked.diagonal())
+    blocks = list(dict.fromkeys(tuple(kept[linked[effect, kept]]) for effect in kept))
+    order = [effect for block in blocks for effect in block]
+    if len(order) != kept.size:
+        raise ValueError(
+            f"The covariances of {term.name!r} that are left must form blocks. Put all of an "
+            "effect's covariances at zero, or give one as a dict with the value 0."
+        )
+    lost = np.unique(np.delete(covariance.block_of, kept)).size
+    if not order:
+        return None, lost
+    effects, sizes = tuple(term.effects[i] for i in order), tuple(map(len, blocks))
+    return replace(term, design=term.design[:, order], effects=effects, block_sizes=sizes), lost
+
+
+def _null_problem(fit: Fit, plain: Problem, null: Null) -> tuple[Problem, int]:
+    """The smaller problem, and how many of its restrictions are on a boundary."""
+    family, submodels, bounded = plain.family, dict(plain.design.submodels), 0
+    for symbol, argument in (("k", "dispersion"), ("z", "inflation")):
+        if null.zeros & set(_shape_names(fit, symbol)):
+            part, family = fit.coordinates.parts[symbol], family.without(symbol)
+            bounded += 1 if part.is_linked else len(part.names)
+            submodels.pop(argument, None)
+    if null.homogeneous:
+        submodels.pop("dispersion", None)
+    restricted = [_restricted(term, null.zeros) for term in plain.design.terms]
+    terms = tuple(term for term, _ in restricted if term is not None)
+    is_same = all(a is b for (a, _), b in zip(restricted, plain.design.terms, strict=True))
+    design = replace(plain.design, terms=terms, submodels=submodels)
+    problem = Problem(family, design, plain.system if is_same else None)
+    return problem, bounded + sum(lost for _, lost in restricted)
+
+
+def refit_null(fit: Fit, plain: Problem, null: Null) -> tuple[float, Restriction]:
+    """The null's log-likelihood, NaN if it has no maximum, and the law of the statistic."""
+    problem, bounded = _null_problem(fit, plain, null)
+    rule, expansion = rule_as_used(fit), fit.problem.expansion
+    if (df := plain.coordinates.size - problem.coordinates.size) == 0:
+        raise NotEstimableError("This hypothesis restricts no parameter of the model.")
+    if expansion is None:
+        optimum = estimate(problem, rule, None, MOST_STEPS).optimum
+    else:
+        problem = freed(problem, rule).linearised(rule.method, expansion, rule.nobound)
+        optimum = maximise(problem, rule, None, MOST_STEPS, thorough=False)
+    value = optimum.state.value if optimum.failure is None else np.nan
+    return value, Restriction(df, 0 if rule.nobound else min(bounded, df))

@@ -1,0 +1,158 @@
+"""Functions of the parameters, as users write them, with their derivatives."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from sm_combined.arrays import Floats
+from sm_combined.errors import listing
+from sm_combined.estimation.fit import Fit
+
+_FUNCTIONS = {
+    **{name: getattr(np, name) for name in ("exp", "log", "sqrt", "expm1", "log1p", "tanh", "pi")},
+    **{name: getattr(special, name) for name in ("expit", "logit", "gamma", "digamma")},
+    "lgamma": special.gammaln,
+    "trigamma": lambda x: special.polygamma(1, x),
+    "probnorm": special.ndtr,
+    "abs": abs,
+    "np": np,
+    "__builtins__": {},
+}
+_RECIPROCALS = {"gamma_shape": "gamma_variance", "beta_precision": "beta_dispersion"}
+
+
+@dataclass(frozen=True)
+class Function:
+    """Some values of the reported parameters. ``weights`` if it is linear; ``uses`` if known."""
+
+    labels: list[str]
+    values: Callable[[Floats], Floats]
+    uses: list[int] | None = None
+    weights: Floats | None = None
+
+    def jacobian(self, params: Floats, errors: Floats) -> Floats:
+        """By central differences that are short beside each parameter and its standard error."""
+        if self.weights is not None:
+            return self.weights
+        jacobian, errors = np.zeros((len(self.labels), params.size)), np.nan_to_num(errors)
+        steps = np.maximum(1e-4 * np.clip(abs(params), 1e-3 * errors, errors), 1e-9 * abs(params))
+        for i in range(params.size) if self.uses is None else self.uses:
+            up, down = params.copy(), params.copy()
+            up[i] += steps[i]
+            down[i] -= steps[i]
+            if steps[i]:
+                with np.errstate(all="ignore"):
+                    jacobian[:, i] = (self.values(up) - self.values(down)) / (up[i] - down[i])
+        return jacobian
+
+
+def _linear(weights: Floats, labels: list[str]) -> Function:
+    return Function(labels, lambda params: weights @ params, weights=weights)
+
+
+def _from_text(text: str, names: list[str]) -> list[Function]:
+    """Names such as ``C(a)[T.2]`` are not Python, so they are replaced before it is parsed."""
+    codes = {name: f"_p[{i}]" for i, name in enumerate(names)}
+    codes |= {new: f"(1 / {codes[old]})" for new, old in _RECIPROCALS.items() if old in codes}
+    known = "|".join(map(re.escape, sorted(codes, key=len, reverse=True)))
+    spelled: list[str] = []
+
+    def mark(match: re.Match[str]) -> str:
+        spelled.append(match[1])
+        return f"_{len(spelled) - 1}_"
+
+    marked = re.sub(rf"(?<![\w.])`?({known})`?(?![\w(\[])", mark, text.strip())
+    marked = re.sub(r"(?<![=<>!])=(?!=)", "==", marked.replace("^", "**"))
+    advice = f"The parameters are {', '.join(names[:12])}{', ...' * (len(names) > 12)}."
+    try:
+        tree = ast.parse(marked, mode="eval").body
+    except SyntaxError:
+        raise ValueError(f"Cannot read {text!r}. {advice}") from None
+
+    def function(node: ast.expr) -> Function:
+        source = ast.get_source_segment(marked, node) or ""
+        label = re.sub(r"\b_(\d+)_", lambda m: spelled[int(m[1])], source).replace("==", "=")
+        stray = [
+            n.id
+            for n in ast.walk(node)
+            if isinstance(n, ast.Name) and n.id not in _FUNCTIONS and not re.match(r"_\d+_", n.id)
+        ]
+        if stray:
+            raise ValueError(f"In {label!r}, {listing(stray)} is no parameter's name. {advice}")
+        code = re.sub(r"\b_(\d+)_", lambda m: codes[spelled[int(m[1])]], source)
+        sides = [compile(side.strip(), "<expression>", "eval") for side in code.split("==")]
+
+        def values(params: Floats) -> Floats:
+            with np.errstate(all="ignore"):
+                first, *rest = (float(eval(side, _FUNCTIONS, {"_p": params})) for side in sides)
+            return np.array([first - other for other in rest or [0.0]])
+
+        uses = sorted({int(i) for i in re.findall(r"_p\[(\d+)\]", code)})
+        return Function([label] * max(len(sides) - 1, 1), values, uses)
+
+    return [function(node) for node in (tree.elts if isinstance(tree, ast.Tuple) else [tree])]
+
+
+def _from_callable(given: Callable[[pd.Series], Any], fit: Fit) -> Function:
+    index = pd.Index(fit.coordinates.names)
+    first = given(pd.Series(fit.params, index))
+    name = getattr(given, "__name__", "function").strip("<>")
+    labels = [f"{name} {i}" for i in range(np.size(first))] if np.ndim(first) else [name]
+    labels = list(map(str, first.index)) if isinstance(first, pd.Series) else labels
+    return Function(labels, lambda params: np.ravel(given(pd.Series(params, index))).astype(float))
+
+
+def _are_numbers(values: Any) -> bool:
+    return all(isinstance(value, Real) for value in values)
+
+
+def is_labelled(given: Any) -> bool:
+    """Whether this is a dict from labels to functions, and not from names to weights."""
+    return isinstance(given, Mapping) and not _are_numbers(given.values())
+
+
+def read_functions(given: Any, fit: Fit) -> list[Function]:
+    """From text, a callable, weights by name or position, or a list or a labelled dict of those."""
+    names = fit.coordinates.names
+    if isinstance(given, str):
+        return _from_text(given, names)
+    if callable(given):
+        return [_from_callable(given, fit)]
+    if is_labelled(given):
+        found = [(label, part) for label in given for part in read_functions(given[label], fit)]
+        return [Function([str(n)] * len(f.labels), f.values, f.uses, f.weights) for n, f in found]
+    if isinstance(given, Mapping | pd.Series):
+        if stray := [name for name in given.keys() if name not in names]:  # noqa: SIM118
+            raise ValueError(f"There is no parameter {listing(stray)}. See params.")
+        label = " ".join(f"{weight:+g} {name}" for name, weight in given.items())
+        return [_linear(np.array([[given.get(name, 0.0) for name in names]], float), [label])]
+    if isinstance(given, list | tuple) and not _are_numbers(given):
+        return [function for part in given for function in read_functions(part, fit)]
+    weights, width = np.atleast_2d(np.asarray(given, float)), fit.coordinates.fixed.stop
+    if weights.ndim != 2 or weights.shape[1] not in (width, len(names)):
+        raise ValueError(
+            f"Weights are needed for the {width} fixed effects, or for all {len(names)} parameters."
+        )
+    weights = np.pad(weights, [(0, 0), (0, len(names) - weights.shape[1])])
+    return [_linear(weights, [f"c{i}" for i in range(len(weights))])]
+
+
+def linearised(given: Any, fit: Fit) -> tuple[list[str], Floats, Floats]:
+    """The labels, the values at the estimate, and their derivatives in the reported parameters."""
+    functions = read_functions(given, fit)
+    if not functions:
+        raise ValueError("There is nothing to estimate or test.")
+    return (
+        [label for function in functions for label in function.labels],
+        np.concatenate([function.values(fit.params) for function in functions]),
+        np.vstack([function.jacobian(fit.params, fit.standard_errors) for function in functions]),
+    )

@@ -1,0 +1,107 @@
+"""Quantities of rows, with their errors of prediction.
+
+With V the covariance of the estimates, the error variance is ``g' V g`` for the total derivative g,
+in which the conditional modes move with the parameters, plus what the modes' own conditional
+variance adds (Booth and Hobert 1998). That is the variance of SAS's PREDICT.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from sm_combined.arrays import Floats
+from sm_combined.design.design import Rows
+from sm_combined.estimation.fit import Fit
+from sm_combined.families.base import Shapes
+from sm_combined.inference import delta
+from sm_combined.inference.conditional import conditional_variances
+
+#: A value for each row, from its predictor, the variance to average over, and the shapes.
+Quantity = Callable[[Floats, Floats, Shapes], Floats]
+
+
+def limits_on_scale(scale: str, values: Floats, reach: Floats) -> tuple[Floats, Floats]:
+    """Wald limits on a scale without ends; ``reach`` is their half-width on the values' own."""
+    sides = np.array([[-1.0], [1.0]])
+    with np.errstate(all="ignore"):
+        if scale == "identity":
+            ends = values + sides * reach
+        elif scale == "log":
+            ends = values * np.exp(sides * reach / values)
+        elif scale == "logit":
+            ends = special.expit(special.logit(values) + sides * reach / (values * (1 - values)))
+        elif scale == "probit":
+            z = special.ndtri(values)
+            ends = special.ndtr(z + sides * reach * np.sqrt(2 * np.pi) * np.exp(z**2 / 2))
+        else:  # the log of minus the log, for a survival probability
+            ends = values ** np.exp(sides * reach / (values * np.log(values)))
+    lower, upper = np.where(reach == 0, values, ends)
+    return lower, upper
+
+
+@dataclass(frozen=True)
+class RowEstimate:
+    """The effects of ``known`` terms are at their modes, ``averaged`` ones vary, the rest are 0."""
+
+    fit: Fit
+    rows: Rows
+    quantity: Quantity
+    known: tuple[int, ...] = ()
+    averaged: tuple[int, ...] = ()
+
+    def _columns(self, term: int) -> Floats:
+        return self.rows.designs[term] @ self.fit.design.terms[term].covariance.whiten
+
+    @cached_property
+    def effects(self) -> Floats:
+        """The part of each predictor that the known terms give."""
+        total = np.zeros(self.rows.offset.size)
+        for t in self.known:
+            modes = self.fit.posterior.terms[t].modes[self.rows.codes[t]]
+            total += np.einsum("ij,ij->i", self._columns(t), modes)
+        return total
+
+    def at(self, point: Floats, shift: float = 0.0) -> Floats:
+        """The values at a point, with the modes held still."""
+        fit, rows = self.fit, self.rows
+        eta = fit.fixed_part(rows, point) + self.effects + shift
+        spread = np.zeros(eta.size)
+        if self.averaged:
+            spread = fit.variances(rows, point)[list(self.averaged)].sum(axis=0)
+        return self.quantity(eta, spread, fit.shapes_at(rows, point))
+
+    @cached_property
+    def estimate(self) -> Floats:
+        return self.at(self.fit.point)
+
+    @cached_property
+    def _slopes(self) -> tuple[Floats, Floats]:
+        return delta.slopes(self.fit, self.at, self.fit.point)
+
+    @cached_property
+    def gradient(self) -> Floats:
+        """The total derivative in the point, as (rows, coordinates)."""
+        fit, (in_eta, gradient) = self.fit, self._slopes
+        moves = np.zeros(gradient.shape)
+        for t in self.known:
+            d_modes = fit.posterior.terms[t].d_modes.transpose(2, 1, 0)
+            for column, by_level in zip(self._columns(t).T, d_modes, strict=True):
+                moves += column[:, None] * by_level[self.rows.codes[t]]
+        moves *= fit.coordinates.squaring_slopes(fit.point)
+        moves[:, fit.coordinates.fixed] += self.rows.exog @ fit.coordinates.whiten
+        return gradient + in_eta[:, None] * moves
+
+    def se(self, covariance: Floats | None = None) -> Floats:
+        """By the point's own covariance, or by another."""
+        covariance = self.fit.optimum.covariance if covariance is None else covariance
+        variances = delta.variances(self.gradient, covariance)
+        if self.known:
+            variances += self._slopes[0] ** 2 * conditional_variances(
+                self.fit, self.rows, self.known
+            )
+        return np.sqrt(variances)

@@ -1,0 +1,92 @@
+"""Covariances that hold when the model's own does not: SAS's EMPIRICAL.
+
+With V the model's covariance and g a cluster's score, the sandwich is ``V (sum g g') V``. For a
+likelihood, g and V cover all the parameters. For a linear or linearised model they cover the fixed
+effects, with ``g = X' V^-1 e``.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from sm_combined.arrays import Floats, Ints
+from sm_combined.design.design import Design
+from sm_combined.design.terms import refines
+from sm_combined.errors import NotEstimableError, listing
+from sm_combined.estimation.fit import Fit
+from sm_combined.inference.small_sample import equations_of
+
+_STEP = 1e-4  # in standard errors
+
+
+def subjects(design: Design) -> Ints | None:
+    """The grouping that holds all others within it, or the rows. None if there is no such one."""
+    terms = design.terms
+    if any(term.relationship for term in terms):
+        return None
+    if not terms:
+        return np.arange(len(design.index))
+    outer = min(terms, key=lambda term: term.n_recorded)
+    if not all(term.determines(outer) for term in terms):
+        return None
+    return (np.cumsum(outer.sizes > 0) - 1)[outer.codes]
+
+
+def independent_clusters(design: Design, given: Ints | None) -> Ints:
+    """The user's clusters, or else the subjects, after checking that no effect links two."""
+    clusters = subjects(design) if given is None else given
+    linking = [
+        term.name
+        for term in design.terms
+        if clusters is None or term.relationship or not refines(term.codes, clusters)
+    ]
+    if clusters is None or linking:
+        raise NotEstimableError(
+            "A sandwich covariance needs independent clusters, but the effects of "
+            f"{listing(linking)} are crossed, related, or shared between clusters."
+        )
+    if clusters.max() == 0:
+        raise NotEstimableError("A sandwich covariance needs more than one cluster.")
+    return clusters
+
+
+def _subject_scores(fit: Fit, units: int) -> Floats:
+    """As (coordinates, subjects): the likelihood's own, or differences of its values."""
+    problem, state = fit.problem, fit.optimum.state
+    if problem.likelihood.by_unit:
+        return state.evaluation.scores * fit.coordinates.squaring_slopes(fit.point)[:, None]
+    if state.evaluation.values.size != units:
+        raise NotEstimableError(
+            "Laplace's method and expectation propagation do not give each subject's score when "
+            'there are several random terms. For a sandwich covariance, fit by method="quad" or '
+            'method="pql".'
+        )
+    scores = np.zeros((fit.point.size, units))
+    for i in np.flatnonzero(fit.optimum.free):
+        step = _STEP * np.sqrt(fit.optimum.covariance[i, i]) * (np.arange(fit.point.size) == i)
+        up, down = (
+            problem.values(fit.point + move, state.points, state.evaluation).values
+            for move in (step, -step)
+        )
+        scores[i] = (up - down) / (2 * step[i])
+    return scores
+
+
+def sandwich(fit: Fit, clusters: Ints, corrected: bool) -> Floats:
+    """The covariance of the point. The correction for few clusters is that of statsmodels."""
+    if fit.problem.criterion == "moments":
+        raise ValueError('The jackknife of method="moments" is robust already: leave out cov_type.')
+    covariance, rows = fit.optimum.covariance.copy(), clusters.size
+    if fit.problem.is_linear:
+        equations, part = equations_of(fit), fit.coordinates.fixed
+        scores, owners = equations.x * equations.of_errors.scaled, clusters
+    else:
+        units, part = independent_clusters(fit.design, None), slice(None)
+        owners = np.empty(units.max() + 1, np.intp)
+        owners[units] = clusters
+        scores = _subject_scores(fit, owners.size)
+    sums = np.array([np.bincount(owners, score) for score in scores])
+    half, count = covariance[part, part] @ sums, clusters.max() + 1
+    factor = count / (count - 1) * (rows - 1) / (rows - len(sums)) if corrected else 1.0
+    covariance[part, part] = factor * half @ half.T
+    return covariance

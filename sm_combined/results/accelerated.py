@@ -1,0 +1,61 @@
+"""A fit of times on the accelerated scale, where ``log T = x'b + z + error / shape``.
+
+With r the Weibull shape, ``b = -beta / r`` and ``z = -u / r``, so covariances are divided by r^2.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Floats
+from sm_combined.errors import NotEstimableError
+from sm_combined.estimation.fit import Fit
+from sm_combined.families.times import Exponential
+from sm_combined.inference.effects import Effects, predicted_effects
+from sm_combined.inference.limits import parameter_limits
+from sm_combined.results.tables import wald_table
+
+
+def _require_times(fit: Fit) -> None:
+    if not isinstance(fit.family, Exponential):
+        raise NotEstimableError("Only a model of times has an accelerated-time scale.")
+    fit.require_maximum("accelerated-time estimates")
+
+
+def accelerated_table(fit: Fit, df: Floats, alpha: float) -> pd.DataFrame:
+    """Every parameter, and then the time ratios of the fixed effects."""
+    _require_times(fit)
+    coordinates, r = fit.coordinates, fit.shapes.r
+    powers = np.zeros(fit.params.size)
+    powers[coordinates.fixed], powers[coordinates.random] = 1, 2
+    factors = (-1 / r) ** powers
+    params, jacobian = fit.params * factors, np.diag(factors)
+    jacobian[:, coordinates.mask("r")] -= (powers * params / r)[:, None]
+    covariance = jacobian @ fit.cov_params @ jacobian.T
+    se = np.sqrt(covariance.diagonal().clip(0))
+    table = wald_table(params, np.where(se > 0, se, np.nan), df, alpha, coordinates.names)
+    # Limits keep to each range as on the hazard scale. One from a profile is scaled by the
+    # estimate.
+    limits = parameter_limits(replace(fit, params=params, cov_params=covariance), alpha, df)
+    table[["lower", "upper"]] = limits * np.where(params == 0, abs(factors), 1)[:, None]
+    table.loc[coordinates.is_bounded, "p"] /= 2
+    with np.errstate(over="ignore"):
+        return table.assign(time_ratio=np.exp(table["estimate"][coordinates.fixed]))
+
+
+def accelerated_effects(fit: Fit, position: int) -> Effects:
+    """The effects on log time. Their errors include that of the shape."""
+    _require_times(fit)
+    (modes, errors, variances), r = predicted_effects(fit, position), fit.shapes.r
+    if (place := fit.coordinates.position.get("r")) is not None:
+        with_shape = fit.optimum.covariance[place] * fit.coordinates.squaring_slopes(fit.point)
+        moves = (
+            fit.posterior.terms[position].d_modes @ fit.design.terms[position].covariance.whiten.T
+        )
+        errors = errors + modes / r * (
+            modes / r * with_shape[place] - 2 * np.tensordot(with_shape, moves, 1)
+        )
+    return Effects(-modes / r, errors / r**2, variances / r**2)

@@ -1,0 +1,194 @@
+"""Predictions, simulations and residuals of a fit."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Floats
+from sm_combined.design.design import NewData, Rows
+from sm_combined.design.from_arrays import matrix_rows
+from sm_combined.results import prediction
+from sm_combined.results.means import Means
+from sm_combined.results.prediction import EFFECTS, SUBMODELS, Prediction, choose
+
+
+class Forecasts(Means):
+    """What a fit says of rows."""
+
+    @property
+    def fittedvalues(self) -> Floats:
+        """Each row's mean given its group's predicted effects, or without if there are none."""
+        return np.array(
+            self.predict(effects="population" if self._fit.negative_terms else "conditional")
+        )
+
+    @property
+    def resid(self) -> Floats:
+        """The response less `fittedvalues`; NaN for a censored time."""
+        return self._fit.design.response.exact - self.fittedvalues
+
+    resid_response = resid
+
+    @property
+    def resid_pearson(self) -> Floats:
+        """`resid` over each row's standard deviation, given the same effects."""
+        effects = "population" if self._fit.negative_terms else "conditional"
+        variances = np.asarray(self.predict(which="variance", effects=effects))
+        return self.resid / np.sqrt(np.where(np.isfinite(variances), variances, np.nan))
+
+    def _shaped(self, result: Any, exog: Any) -> Any:
+        labelled = self.model._labelled if exog is None else not isinstance(exog, np.ndarray | list)
+        return result if labelled else result.to_numpy(copy=True)
+
+    def predict(
+        self,
+        exog: Any = None,
+        transform: bool = True,
+        *,
+        which: str = "mean",
+        effects: str = "conditional",
+        times: Any = None,
+        q: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        groups: Any = None,
+        exog_re: Any = None,
+        trials: Any = None,
+    ) -> Any:
+        """Predict for the fitted rows or for new ones.
+
+        Parameters
+        ----------
+        exog : DataFrame, dict or array_like, optional
+            New rows: the formula's columns, or a matrix like the model's. Rows with missing values
+            get NaN.
+        transform : bool
+            False if ``exog`` is a design matrix although the model has a formula.
+        which : {"mean", "linear", "variance", "survival", "quantile"}
+            What to predict; "linear" is the predictor with its offset. The last two are for
+            times. A mean or variance that does not exist is infinite.
+        effects : {"conditional", "typical", "population"}
+            Put the normal effects at their predictions for each row's group, put them at zero, or
+            average over them. The gamma effect is always averaged over.
+        times, q : float or array_like, optional
+            The times of a survival curve; the shares of quantiles, by default the median.
+        offset, exposure, groups, exog_re : array_like, optional
+            For the new rows, if the model was given them as arrays.
+        trials : array_like, optional
+            For new rows of proportions that lack the response, where their variance matters.
+
+        Returns
+        -------
+        Series, DataFrame or ndarray
+            A value for each row, with a column for each of several times or shares.
+        """
+        arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
+        rows = self._rows(exog, transform, which, effects, arguments, trials)
+        return self._shaped(prediction.predict(self._fit, rows, which, effects, times, q), exog)
+
+    def get_prediction(
+        self,
+        exog: Any = None,
+        transform: bool = True,
+        *,
+        which: str = "mean",
+        effects: str = "conditional",
+        times: Any = None,
+        q: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        groups: Any = None,
+        exog_re: Any = None,
+        trials: Any = None,
+    ) -> Prediction:
+        """Predictions with standard errors and limits, as SAS's PREDICT.
+
+        Parameters
+        ----------
+        exog, transform, which, effects, times, q, offset, exposure, groups, exog_re, trials
+            As in `predict`, with one time or share.
+
+        Returns
+        -------
+        Prediction
+            Its ``summary_frame()`` is the table. Errors cover all the parameters, and for
+            conditional predictions the effects too.
+        """
+        self._fit.require_maximum("standard errors of predictions")
+        arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
+        rows = self._rows(exog, transform, which, effects, arguments, trials)
+        estimate = prediction.row_estimate(self._fit, rows, which, effects, times, q)
+        df = self._degrees.of_rows(self._padded(rows.exog))
+        if estimate.known and self._degrees.is_estimated:  # they rest on the residual variance
+            df = np.full(df.size, self._degrees.by_parameter[self.k_fe])
+        return Prediction(estimate, which, df if self.use_t else np.full(df.size, np.inf))
+
+    def _rows(
+        self, exog: Any, transform: bool, which: str, effects: str, arguments: Any, trials: Any
+    ) -> Rows:
+        choose("effects", effects, EFFECTS)
+        needed: tuple[str, ...] = () if which == "linear" else SUBMODELS
+        if which == "mean" and not hasattr(self._fit.family, "survival"):
+            needed = ("inflation",)  # only the mean of a time depends on the dispersion
+        new = NewData(
+            exog,
+            arguments,
+            submodels=needed,
+            with_trials=which == "variance",
+            trials=trials,
+            groups="known" if effects == "conditional" else "ignored",
+        )
+        design = self._fit.design
+        return design.rows(new) if transform or exog is None else matrix_rows(design, new)
+
+    def simulate(
+        self,
+        nsim: int | None = None,
+        seed: Any = None,
+        *,
+        exog: Any = None,
+        effects: str = "population",
+        offset: Any = None,
+        exposure: Any = None,
+        groups: Any = None,
+        exog_re: Any = None,
+        trials: Any = None,
+    ) -> Any:
+        """Draw new responses from the fitted model.
+
+        Parameters
+        ----------
+        nsim : int, optional
+            How many sets to draw. The default is one, as a Series.
+        seed : int or numpy.random.Generator, optional
+            For reproducible draws.
+        exog, offset, exposure, groups, exog_re, trials : optional
+            New rows, as in `predict`. Their groups may be new too.
+        effects : {"population", "conditional", "typical"}
+            Draw new normal effects for each group, keep the predicted ones, or put them at zero.
+
+        Returns
+        -------
+        Series, DataFrame or ndarray
+            A column for each set. Proportions are given as successes. Times are not censored, and
+            exceed any delayed entry.
+        """
+        choose("effects", effects, EFFECTS)
+        if nsim is not None and not (isinstance(nsim, int | np.integer) and nsim > 0):
+            raise ValueError(f"nsim must be a positive whole number, not {nsim!r}.")
+        arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
+        use = {"population": "new", "conditional": "known", "typical": "ignored"}[effects]
+        design = self._fit.design
+        rows = design.rows(
+            NewData(
+                exog, arguments, submodels=SUBMODELS, with_trials=True, trials=trials, groups=use
+            )
+        )
+        like = design.response if exog is None else None
+        draws = pd.DataFrame(
+            prediction.simulate(self._fit, rows, like, effects, nsim or 1, seed), rows.index
+        )
+        return self._shaped(draws if nsim else draws[0].rename(design.response_name), exog)

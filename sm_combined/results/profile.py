@@ -1,0 +1,156 @@
+"""Profile likelihoods of parameters and of functions of them, as tables and limits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Floats
+from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.methods import MOST_STEPS, estimate
+from sm_combined.inference.expressions import Function, read_functions
+from sm_combined.inference.limits import critical_value
+from sm_combined.inference.profile import Target, Walk, parameter_target
+from sm_combined.parallel import in_batches
+from sm_combined.plotting import axes, literal
+
+_CURVE = np.arange(1, 9) * 0.375  # roots of the deviance at which a curve is traced
+
+
+def _functions(fit: Fit, what: Any) -> list[tuple[str, Function, int]]:
+    """Each single function, as its label, what gives it, and its place there."""
+    functions = read_functions(list(fit.coordinates.names) if what is None else what, fit)
+    return [(label, f, place) for f in functions for place, label in enumerate(f.labels)]
+
+
+def _target(fit: Fit, label: str, function: Function, place: int) -> Target:
+    coordinates = fit.coordinates
+    if function.uses is not None and [label] == [coordinates.names[i] for i in function.uses]:
+        return parameter_target(fit, function.uses[0])
+
+    def at(point: Floats) -> tuple[float, Floats]:
+        params = coordinates.reported(point)
+        errors = np.fmax(fit.standard_errors, abs(params - fit.params))
+        slope = function.jacobian(params, errors)[place]
+        return function.values(params)[place], slope @ coordinates.jacobian(point)
+
+    return Target(at)
+
+
+def _walks(
+    results: Any, what: Any, roots: Sequence[float], tasks: Sequence[tuple[int, int]]
+) -> list[tuple[float, Floats]]:
+    """For each function and side: the limit at the last root, and the stations on the way."""
+    own, by_ml, found = results._fit, None, []
+    functions = _functions(own, what)
+    for position, side in tasks:
+        fit, function = own, functions[position][1]
+        jacobian = function.jacobian(fit.params, fit.standard_errors)
+        if fit.problem.criterion == "reml" and jacobian[:, fit.coordinates.fixed].any():
+            rule = replace(fit.optimum.rule, method="ml")
+            fit = by_ml = by_ml or estimate(results.model._problem, rule, own.params, MOST_STEPS)
+        walk = Walk(fit, _target(fit, *functions[position]), side)
+        limits = [walk.reach(root, 2e-3 if len(roots) == 1 else 0.1) for root in roots]
+        found.append((limits[-1], np.array([(s.value, side * s.root) for s in walk.stations])))
+    return found
+
+
+def _run(
+    results: Any, what: Any, roots: Any, n_jobs: int | None, progress: bool
+) -> tuple[list[str], list[Any]]:
+    results._fit.require_maximum("profile likelihood")
+    labels = [label for label, _, _ in _functions(results._fit, what)]
+    tasks = [(position, side) for position in range(len(labels)) for side in (-1, 1)]
+    return labels, in_batches(
+        partial(_walks, results, what, roots), tasks, n_jobs, progress, "profile"
+    )
+
+
+def profile_limits(
+    results: Any, what: Any, alpha: float, n_jobs: int | None, progress: bool
+) -> pd.DataFrame:
+    """``lower, upper`` for each function, or for each parameter."""
+    labels, found = _run(results, what, [float(critical_value(alpha, np.inf))], n_jobs, progress)
+    limits = np.reshape([limit for limit, _ in found], (-1, 2))
+    return pd.DataFrame(limits, labels, ["lower", "upper"])
+
+
+class Profile:
+    """Profile likelihoods, as ``profile()`` returns them. Each method computes what it needs."""
+
+    def __init__(self, results: Any, what: Any, n_jobs: int | None, progress: bool) -> None:
+        self._results, self._what, self._options = results, what, (n_jobs, progress)
+        results._fit.require_maximum("profile likelihood")
+        self._labels = [label for label, _, _ in _functions(results._fit, what)]
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """The values that a likelihood-ratio test on one degree of freedom does not reject.
+
+        Parameters
+        ----------
+        alpha : float
+            The test level: 0.05 gives 95% limits.
+
+        Returns
+        -------
+        DataFrame
+            ``lower, upper``. Where the likelihood never falls that far, the end of the range.
+        """
+        return profile_limits(self._results, self._what, alpha, *self._options)
+
+    def to_frame(self) -> pd.DataFrame:
+        """The curves, as far as a deviance of about 9.
+
+        Returns
+        -------
+        DataFrame
+            ``parameter``, ``value``, ``deviance`` (twice the fall in log-likelihood) and its
+            ``signed_root``.
+        """
+        labels, found = _run(self._results, self._what, _CURVE, *self._options)
+        curves = []
+        for label, (_, below), (_, above) in zip(labels, found[::2], found[1::2], strict=True):
+            value, root = np.unique(np.vstack([below, above]), axis=0).T
+            columns = {"value": value, "deviance": root**2, "signed_root": root}
+            curves.append(pd.DataFrame({"parameter": label} | columns))
+        return pd.concat(curves, ignore_index=True)
+
+    def plot(self, alpha: float = 0.05, ax: Any = None) -> Any:
+        """Draw the deviance of one function, with its limits.
+
+        Parameters
+        ----------
+        alpha : float
+            The test level of the limits.
+        ax : matplotlib Axes, optional
+            Where to draw.
+
+        Returns
+        -------
+        matplotlib Figure
+        """
+        if len(self._labels) > 1:
+            raise ValueError(
+                f"A plot shows one profile, as in profile({self._labels[-1]!r}).plot()."
+            )
+        from scipy import interpolate
+
+        curve, limits = self.to_frame(), self.conf_int(alpha).iloc[0]
+        curve = curve[curve.value.diff().fillna(np.inf) > 1e-6 * np.ptp(curve.value)]
+        figure, ax = axes(ax)
+        grid = np.linspace(curve.value.min(), curve.value.max(), 300)
+        ax.plot(grid, interpolate.PchipInterpolator(curve.value, curve.signed_root)(grid) ** 2)
+        ax.axhline(critical_value(alpha, np.inf) ** 2, color="0.5", linestyle="--", linewidth=1)
+        for limit in limits[np.isfinite(limits)]:
+            ax.axvline(limit, color="0.5", linestyle=":", linewidth=1)
+        title = f"{1 - alpha:.0%} limits: {limits.lower:.4g} to {limits.upper:.4g}"
+        ax.set(xlabel=literal(self._labels[0]), ylabel="Deviance", ylim=(0, 9), title=title)
+        return figure
+
+    def __repr__(self) -> str:
+        return f"Profile likelihood, 95% limits\n{self.conf_int()}"

@@ -1,0 +1,155 @@
+"""SAS's ESTIMATE, CONTRAST, Type III tests and COVTEST."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.design.hypotheses import type3_hypotheses
+from sm_combined.errors import NotEstimableError
+from sm_combined.inference import delta
+from sm_combined.inference.covtest import default_nulls, read_null, refit_null
+from sm_combined.inference.expressions import is_labelled, linearised
+from sm_combined.inference.likelihood_ratio import Restriction
+from sm_combined.inference.profile import Walk, parameter_target
+from sm_combined.inference.wald import FTest, f_test
+from sm_combined.results.estimates import Estimates
+from sm_combined.results.tables import wald_table
+
+
+class Statements(Estimates):
+    """Estimates and tests of functions of the parameters."""
+
+    def estimate(
+        self, function: Any, *, df: float | str | None = None, alpha: float = 0.05
+    ) -> pd.DataFrame:
+        """Smooth functions of the parameters, with delta-method errors, as SAS's ESTIMATE.
+
+        Parameters
+        ----------
+        function : str, callable, dict, list or array_like
+            An expression in the names of ``params``, such as ``"exp(sex[T.M])"`` or
+            ``"var(sire) / (var(sire) + 1)"``; a function of the Series ``params``; or weights, by
+            name or in order. A list gives several, and a dict from labels to those names them.
+        df : float or str, optional
+            As in `fixed_effects`.
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        DataFrame
+            ``estimate, se, df, t, p, lower, upper``. A parameter on its boundary counts as known.
+            `profile` gives limits that keep to a function's range.
+        """
+        self._fit.require_maximum("estimates of functions")
+        labels, values, jacobian = linearised(function, self._fit)
+        degrees = self._degrees_by(df)
+        se = np.sqrt(delta.variances(jacobian, degrees.covariance))
+        by_row = degrees.of_rows(jacobian) if self.use_t or df is not None else np.inf
+        return wald_table(values, np.where(se > 0, se, np.nan), by_row, alpha, labels)
+
+    def _f_table(self, hypotheses: Mapping[str, Any], df: float | str | None) -> pd.DataFrame:
+        self._fit.require_maximum("tests")
+        degrees, use_t = self._degrees_by(df), self.use_t or df is not None
+        tests = [f_test(values, matrix, degrees, use_t) for values, matrix in hypotheses.values()]
+        return pd.DataFrame(tests, index=list(hypotheses), columns=FTest._fields)
+
+    def contrast(self, hypothesis: Any, *, df: float | str | None = None) -> pd.DataFrame:
+        """Test that several functions of the parameters are all zero, as SAS's CONTRAST.
+
+        Parameters
+        ----------
+        hypothesis : str, callable, dict, list or array_like
+            The functions, in any form that `estimate` takes. Text may have commas and equals signs,
+            as in ``"a = b, c = 2"``. A dict from labels to those gives a test for each.
+        df : float or str, optional
+            As in `fixed_effects`.
+
+        Returns
+        -------
+        DataFrame
+            ``num_df, den_df, F, p``. Parts that follow from others are not counted.
+        """
+        given = hypothesis if is_labelled(hypothesis) else {"contrast": hypothesis}
+        return self._f_table({name: linearised(given[name], self._fit)[1:] for name in given}, df)
+
+    def type3(self, *, df: float | str | None = None) -> pd.DataFrame:
+        """Type III tests of the fixed terms, which do not depend on how factors are coded.
+
+        Parameters
+        ----------
+        df : float or str, optional
+            As in `fixed_effects`.
+
+        Returns
+        -------
+        DataFrame
+            ``num_df, den_df, F, p`` by term. A factor is averaged equally over those that it
+            interacts with, and tested where covariates that it interacts with are zero.
+        """
+        matrices = {n: self._padded(m) for n, m in type3_hypotheses(self._fit.design).items()}
+        return self._f_table({n: (m @ self._fit.params, m) for n, m in matrices.items()}, df)
+
+    def _at_value(self, name: str, value: float) -> tuple[float, Restriction]:
+        fit, names = self._fit, self._fit.coordinates.names
+        if name not in names[self.k_fe :]:
+            raise ValueError(f"{name!r} is not one of {', '.join(names[self.k_fe :])}.")
+        target = parameter_target(fit, names.index(name))
+        if not target.lowest < value < target.highest:
+            raise ValueError(f"{name} cannot be {value}.")
+        root = Walk(fit, target, 1 if value > fit.params[names.index(name)] else -1).at(value)
+        return fit.llf - root**2 / 2, Restriction(1, 0)
+
+    def _null(self, hypothesis: Any) -> tuple[float, Restriction]:
+        fit = self._fit
+        if isinstance(hypothesis, Mapping):
+            bounded = np.array(fit.coordinates.names)[fit.coordinates.is_root]
+            if len(hypothesis) == 1 and (
+                any(hypothesis.values()) or next(iter(hypothesis)) not in bounded
+            ):
+                return self._at_value(*next(iter(hypothesis.items())))
+            if any(hypothesis.values()):
+                raise ValueError("A value other than zero is tested for one parameter at a time.")
+        names = [hypothesis] if isinstance(hypothesis, str) else list(hypothesis)
+        return refit_null(fit, self.model._problem, read_null(fit, names))
+
+    def covtest(self, *hypotheses: Any) -> pd.DataFrame:
+        """Likelihood-ratio tests of the variance parameters, as SAS's COVTEST.
+
+        Parameters
+        ----------
+        *hypotheses : str, list of str or dict
+            Each gives a test. A random term or a parameter is put at zero, and a variance takes its
+            covariances with it. "zerog" is all normal effects, "diagg" all their covariances, and
+            "homogeneity" makes the ``dispersion`` one number. A list joins several of these. A dict
+            such as ``{"weibull_shape": 1}`` tests another value. The default tests each component.
+
+        Returns
+        -------
+        DataFrame
+            ``df``, the null's ``-2 log L``, the ``statistic``, ``p`` and the ``distribution``
+            behind it, which is a mixture where the null is on a boundary. A null that has no
+            maximum gives NaN.
+        """
+        fit, rows = self._fit, {}
+        fit.require_maximum("likelihood-ratio tests")
+        if fit.problem.criterion == "moments":
+            raise NotEstimableError("A fit by moments has no likelihood to test. Use conf_int().")
+        if not (given := hypotheses or default_nulls(fit)):
+            raise NotEstimableError("The model has no variance component to test.")
+        for hypothesis in given:
+            llf, law = self._null(hypothesis)
+            names = [hypothesis] if isinstance(hypothesis, str) else hypothesis
+            if isinstance(hypothesis, Mapping):
+                names = [f"{name} = {value:g}" for name, value in hypothesis.items()]
+            statistic = 2 * (fit.llf - llf)
+            # When the fit sits on the null, what is left is integration error.
+            if statistic < (1e-3 if fit.on_boundary.sum() >= law.df else 1e-8):
+                statistic = 0.0
+            rows[", ".join(names)] = law.df, -2 * llf, statistic, law.p_value(statistic), str(law)
+        columns = ["df", "-2 log L", "statistic", "p", "distribution"]
+        return pd.DataFrame(list(rows.values()), list(rows), columns)
