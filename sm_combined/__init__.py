@@ -1,6 +1,6 @@
 """Combined models for counts, times and proportions, and their heritability, on statsmodels."""
 
-from sm_combined import closed_form, datasets
+from sm_combined import closed_form, clustering, datasets
 from sm_combined.covariance.genomic import genomic_matrix
 from sm_combined.covariance.pedigree import Pedigree
 from sm_combined.errors import (
@@ -13,11 +13,16 @@ from sm_combined.errors import (
 )
 from sm_combined.models.counts import PoissonGammaNormal
 from sm_combined.models.linear import LinearMixed
+from sm_combined.models.many import fit_many
 from sm_combined.models.proportions import BinomialBetaNormal
 from sm_combined.models.quasi import QuasiGLM
 from sm_combined.models.times import ExponentialGammaNormal, WeibullGammaNormal
+from sm_combined.results.bootstrap import Bootstrap
 from sm_combined.results.comparison import Comparison, compare
+from sm_combined.results.diagnostics import Diagnostics
 from sm_combined.results.linear import LinearMixedResults
+from sm_combined.results.prediction import Prediction
+from sm_combined.results.profile import Profile
 from sm_combined.results.quasi import QuasiResults
 from sm_combined.results.ratio import Ratio
 from sm_combined.results.results import CombinedResults
@@ -26,10 +31,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BinomialBetaNormal",
+    "Bootstrap",
     "CombinedResults",
     "Comparison",
     "ComparisonError",
     "DataError",
+    "Diagnostics",
     "ExponentialGammaNormal",
     "FormulaError",
     "IntegrationWarning",
@@ -39,12 +46,16 @@ __all__ = [
     "NotEstimableError",
     "Pedigree",
     "PoissonGammaNormal",
+    "Prediction",
+    "Profile",
     "QuasiGLM",
     "QuasiResults",
     "Ratio",
     "WeibullGammaNormal",
     "closed_form",
+    "clustering",
     "compare",
     "datasets",
+    "fit_many",
     "genomic_matrix",
 ]

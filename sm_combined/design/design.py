@@ -32,6 +32,15 @@ class Rows:
     submodels: Mapping[str, Floats] = field(default_factory=dict)  # the matrices asked for
     trials: Floats | None = None
 
+    def take(self, rows: Ints) -> Rows:
+        """Some of the complete rows, under new labels."""
+        designs = tuple(design[rows] for design in self.designs)
+        codes = tuple(own[rows] if own.size else own for own in self.codes)
+        submodels = {name: matrix[rows] for name, matrix in self.submodels.items()}
+        trials = None if self.trials is None else self.trials[rows]
+        parts = (self.exog[rows], self.offset[rows], designs, codes, submodels, trials)
+        return Rows(pd.RangeIndex(rows.size), np.ones(rows.size, bool), *parts)
+
 
 @dataclass(frozen=True)
 class NewData:

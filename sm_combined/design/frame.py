@@ -47,7 +47,7 @@ def as_frame(data: Any) -> pd.DataFrame:
         return pd.DataFrame(data)
     if type(data).__module__.startswith("polars.dataframe"):  # its to_pandas would need pyarrow
         return pd.DataFrame({column.name: _from_polars(column) for column in data.get_columns()})
-    raise DataError(f"A formula needs its data as a DataFrame, not {type(data).__name__}.")
+    raise DataError(f"The data must be a DataFrame, not {type(data).__name__}.")
 
 
 def per_row(values: Any, name: str, index: pd.Index) -> pd.Series:

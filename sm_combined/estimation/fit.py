@@ -70,6 +70,11 @@ class Fit:
         return self.coordinates.shapes(self.point)
 
     @cached_property
+    def profile_ends(self) -> dict[tuple[int, float], Floats | None]:
+        """Those found so far, by parameter and test level: each limit at a boundary needs them."""
+        return {}
+
+    @cached_property
     def on_boundary(self) -> Bools:
         return self.coordinates.on_boundary(self.point)
 

@@ -86,6 +86,15 @@ class Response(ABC):
         """How many trials each proportion is out of."""
         return None
 
+    @property
+    def bounds(self) -> tuple[Floats, Floats]:
+        """The least and the most that each outcome can be, in the units of the sampler."""
+        return self.recorded, self.recorded
+
+    @abstractmethod
+    def as_recorded(self, drawn: Floats, rng: np.random.Generator) -> Self:
+        """New outcomes of the same rows, recorded in the way that these were."""
+
     def tally(self) -> dict[str, int]:
         """Counts of the kinds of record, for the summary."""
         return {}
@@ -102,6 +111,9 @@ class Uncensored(Response):
 
     def as_matrix(self) -> Floats:
         return self.y[:, None]
+
+    def as_recorded(self, drawn: Floats, rng: np.random.Generator) -> Self:
+        return type(self)(drawn)
 
     @property
     def recorded(self) -> Floats:
@@ -144,6 +156,7 @@ class Family(ABC, Generic[R]):
     #: The heritabilities that suit the family; the first is the default.
     definitions: ClassVar[tuple[str, ...]] = DEFINITIONS
     mixing: ClassVar[str] = "Gamma"  # the distribution of the overdispersion effect
+    is_discrete: ClassVar[bool] = False
     quiet_rows: ClassVar[str]  # what rows with a drift of -1 have in common
 
     @property
@@ -218,6 +231,10 @@ class Family(ABC, Generic[R]):
     def has_variance(self, shapes: Shapes) -> bool:
         """Whether the outcome has a finite variance."""
         return True
+
+    def with_variance(self, shapes: Shapes) -> Shapes:
+        """The nearest shapes at which the outcome has a finite variance."""
+        return shapes
 
     @abstractmethod
     def mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:

@@ -89,6 +89,7 @@ class Poisson(LogLinkFamily[Counts]):
     inflated: bool = False
 
     name = "Poisson"
+    is_discrete = True
     quiet_rows = "only zeros"
 
     @property

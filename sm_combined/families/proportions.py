@@ -59,6 +59,13 @@ class Proportions(Response):
     def drift(self) -> Floats:
         return 1.0 * (self.failures == 0) - (self.successes == 0)
 
+    @property
+    def bounds(self) -> tuple[Floats, Floats]:
+        return self.successes, self.successes
+
+    def as_recorded(self, drawn: Floats, rng: np.random.Generator) -> Proportions:
+        return Proportions(drawn, self.trials - drawn)
+
     def tally(self) -> dict[str, int]:
         return {"Successes": int(self.successes.sum()), "Trials": int(self.trials.sum())}
 
@@ -116,6 +123,7 @@ class Binomial(Family[Proportions]):
     link: str = "logit"
 
     name = "Binomial"
+    is_discrete = True
     quiet_rows = "no successes"
     mixing = "Beta"
     # Near a half, removing the genetic effect leaves the variance as it was, so H2 would be 0.

@@ -18,6 +18,7 @@ from scipy import optimize, special
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import NotEstimableError
 from sm_combined.families.base import Density, Family, Guess, Response, Shapes
+from sm_combined.families.censoring import censor
 from sm_combined.families.derivatives import Table, compose, keys
 from sm_combined.families.gamma import LARGEST_EXPONENT, gamma_term, log_gamma_moment
 from sm_combined.families.log_link import LogLinkFamily, log_expm1
@@ -57,6 +58,14 @@ class Times(Response):
     @property
     def drift(self) -> Floats:
         return np.where(np.isinf(self.upper), -1.0, self.lower == self.entry)
+
+    @property
+    def bounds(self) -> tuple[Floats, Floats]:
+        return self.lower, self.upper
+
+    def as_recorded(self, drawn: Floats, rng: np.random.Generator) -> Times:
+        drawn = drawn.clip(1e-300, 1e300)
+        return Times(*censor(rng, drawn, self.lower, self.upper, self.entry), self.entry)
 
     def tally(self) -> dict[str, int]:
         left = self.lower == 0
@@ -213,6 +222,9 @@ class Exponential(LogLinkFamily[Times]):
 
     def has_variance(self, shapes: Shapes) -> bool:
         return bool(np.all(2 * shapes.k < shapes.r))
+
+    def with_variance(self, shapes: Shapes) -> Shapes:
+        return shapes._replace(k=np.minimum(shapes.k, shapes.r / 2 * (1 - 1e-9)))
 
     def mean_slope(self, shapes: Shapes) -> float:
         return -1 / shapes.r

@@ -1,35 +1,40 @@
-"""Heritability and intraclass correlation, with delta-method standard errors.
+"""Heritability and intraclass correlation, with their standard errors and limits.
 
 The family gives each ratio for a row. Here they are averaged, differentiated and given limits.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+from scipy import special
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.design.design import Rows
+from sm_combined.design.terms import RandomTerm
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
+from sm_combined.inference import delta
 from sm_combined.inference.boundary import profile_end
 from sm_combined.inference.limits import critical_value
+from sm_combined.inference.profile import Target, Walk
+from sm_combined.inference.reliability import heritability_of_means
+from sm_combined.inference.replicates import bootstrap_limits
 
 #: The additive variance over the variance between families of each kind.
 FAMILY_MULTIPLES = {None: 1, "half_sib": 4, "full_sib": 2}
-_STEP = 1e-5
 
 
-def genetic_terms(fit: Fit) -> tuple[int, ...]:
+def genetic_terms(fit: Fit, call: str = "heritability(genetic=") -> tuple[int, ...]:
     """Of several terms, the genetic one where that is plain: the only one with relationships."""
     terms = fit.design.terms
     related = tuple(t for t, term in enumerate(terms) if term.relationship)
     if len(related) != 1:
         raise NotEstimableError(
             f"Say which of the random terms {listing(term.name for term in terms)} is genetic, as "
-            f"in heritability(genetic={terms[related[0] if related else 0].name!r})."
+            f"in {call}{terms[related[0] if related else 0].name!r})."
         )
     return related
 
@@ -62,6 +67,20 @@ def _fisher(correlation: Floats, size: float) -> Floats:
     return np.log1p((size - 1) * correlation) - np.log1p(-correlation)
 
 
+def _quantiles_of_z(fit: Fit, term: RandomTerm, alpha: float) -> Floats:
+    """How many standard errors from its estimate the limits of Fisher's z lie.
+
+    In a balanced normal design, the estimate is off by the log of an F variable, which is skewed,
+    and by maximum likelihood it is too low as well. These limits are exact there.
+    """
+    between, within = term.df, max(fit.problem.n_rows - term.n_recorded, term.df)
+    divisor = between if fit.problem.criterion.startswith("r") else term.n_recorded
+    ratios = (
+        special.fdtri(between, within, np.array([1 - alpha / 2, alpha / 2])) * between / divisor
+    )
+    return -np.log(ratios) / np.sqrt(2 / divisor + 2 / within)
+
+
 @dataclass(frozen=True)
 class RatioEstimate:
     """A ratio at each of some rows, or its mean over them. ``terms`` are in its numerator."""
@@ -85,12 +104,18 @@ class RatioEstimate:
 
     def _by_row(self, point: Floats, shift: float = 0.0) -> Floats:
         fit = self.fit
+        if self.definition == "mean":
+            point = point + shift * np.pad(
+                fit.problem.level, (0, point.size - fit.coordinates.fixed.stop)
+            )
+            return np.array([heritability_of_means(fit, self.terms[0], point)])
         eta = self._central(fit.fixed_part(self.rows, point)) + shift
         parts = fit.variances(self.rows, point, self.in_base)
         total, genetic = parts.sum(axis=0), parts[list(self.terms)].sum(axis=0)
-        return fit.family.share(
-            self.definition, eta, total, genetic, fit.shapes_at(self.rows, point)
-        )
+        shapes = fit.shapes_at(self.rows, point)
+        if point is not fit.point and self.definition != "latent":
+            shapes = fit.family.with_variance(shapes)  # so that limits can pass its end
+        return fit.family.share(self.definition, eta, total, genetic, shapes)
 
     def _reduce(self, by_row: Floats) -> Floats:
         return by_row.mean(axis=0, keepdims=True) if self.averaged else by_row
@@ -103,22 +128,23 @@ class RatioEstimate:
     def estimate(self) -> Floats:
         return self._reduce(self.by_row)
 
+    def _at(self, point: Floats) -> Floats:
+        return self._reduce(self._by_row(point))
+
+    def _gradient(self, point: Floats) -> Floats:
+        """Of the share, as (values, coordinates)."""
+        fit, step = self.fit, 1e-3 if self.definition == "mean" else delta.STEP
+        in_eta, in_others = delta.slopes(fit, self._by_row, point, step)
+        gradient = self._reduce(in_others)
+        in_beta = self._reduce(in_eta[:, None] * self._central(self.rows.exog))
+        gradient[:, fit.coordinates.fixed] = in_beta @ fit.coordinates.whiten
+        return gradient
+
     @cached_property
     def se(self) -> Floats:
         """NaN where the ratio is on its boundary."""
-        fit, point, fixed = self.fit, self.fit.point, self.fit.coordinates.fixed
-        # Fixed effects act through the predictor alone, so one difference serves them all.
-        in_eta = (self._by_row(point, _STEP) - self._by_row(point, -_STEP)) / (2 * _STEP)
-        gradient = np.zeros((self.estimate.size, point.size))
-        in_beta = self._reduce(in_eta[:, None] * self._central(self.rows.exog))
-        gradient[:, fixed] = in_beta @ fit.coordinates.whiten
-        for i in range(fixed.stop, point.size):
-            if fit.optimum.free[i]:
-                step = _STEP * (abs(point[i]) or fit.problem.setting.unit) * np.eye(point.size)[i]
-                change = self._by_row(point + step) - self._by_row(point - step)
-                gradient[:, i] = self._reduce(change) / (2 * step[i])
-        variance = np.einsum("ri,ri->r", gradient @ fit.optimum.covariance, gradient)
-        return np.where(variance > 0, self.multiple * np.sqrt(variance.clip(0)), np.nan)
+        variance = delta.variances(self._gradient(self.fit.point), self.fit.optimum.covariance)
+        return np.where(variance > 0, self.multiple * np.sqrt(variance), np.nan)
 
     def _jackknifed(self, size: float) -> tuple[Floats, Floats] | None:
         """Fisher's z with its bias taken out, and its standard error, from a fit's replicates."""
@@ -126,37 +152,62 @@ class RatioEstimate:
         if replicates is None:
             return None
         with np.errstate(invalid="ignore"):
-            z = _fisher(np.array([self._reduce(self._by_row(point)) for point in replicates]), size)
+            z = _fisher(np.array([self._at(point) for point in replicates]), size)
         whole, count = _fisher(self.estimate / self.multiple, size), len(replicates)
         found = whole - (count - 1) * (z.mean(axis=0) - whole), z.std(axis=0) * np.sqrt(count - 1)
         return found if np.isfinite(found).all() else None
 
-    def limits(self, alpha: float, use_t: bool) -> tuple[Floats, Floats]:
-        """Wald limits on Fisher's z for a mean group size; a profile limit at a boundary."""
+    def delta_limits(self, alpha: float) -> tuple[Floats, Floats]:
+        """On Fisher's z for a mean group size; at a boundary, from the variances' profiles."""
         fit, share = self.fit, np.minimum(self.estimate / self.multiple, 1 - 1e-16)
         term = max((fit.design.terms[t] for t in self.terms), key=lambda term: term.n_recorded)
         size = _telling_size(term.sizes[term.sizes > 0], float(share.min()))
-        critical, se = critical_value(alpha, term.df if use_t else np.inf), self.se / self.multiple
+        size = 1 if self.definition == "mean" else size
+        critical, se = critical_value(alpha, term.df), self.se / self.multiple
         by_delta = _fisher(share, size), se * size / ((1 + (size - 1) * share) * (1 - share))
-        z, spread = self._jackknifed(size) or by_delta
-        odds = np.exp(np.minimum(z + np.outer([-1, 1], critical * spread), 500))
+        jackknifed = self._jackknifed(size)
+        z, spread = jackknifed or by_delta
+        quantiles = [-critical, critical] if jackknifed else _quantiles_of_z(fit, term, alpha)
+        odds = np.exp(np.minimum(z + np.outer(quantiles, spread), 500))
         ends = (odds - 1) / (odds + size - 1)
         if term.relationship:  # relatives inform the ratio, not groups, so z is not the scale
             ends = share + np.outer([-1, 1], critical * se)
         lower, upper = np.clip(ends, 0 if term.covariance.is_bounded else -1, 1)
         if (stuck := np.isnan(self.se)).any():
             zeros = np.flatnonzero(fit.coordinates.is_bounded & (fit.params == 0))
-            at_ends = [share, *(self._at_profile_end(int(i), alpha) for i in zeros)]
-            lower[stuck], upper[stuck] = np.min(at_ends, 0)[stuck], np.max(at_ends, 0)[stuck]
-            lower[share == 0] = 0
+            points = [profile_end(fit, int(position), alpha) for position in zeros]
+            ends = np.array([share, *(1 + 0 * share if p is None else self._at(p) for p in points)])
+            lower[stuck], upper[stuck] = ends.min(axis=0)[stuck], ends.max(axis=0)[stuck]
+        return self._in_range(np.array([lower, upper]))
+
+    def _in_range(self, shares: Floats) -> tuple[Floats, Floats]:
         ceiling = np.where(self.estimate > 1, np.inf, 1)  # a scaled family variance can pass 1
-        lower, upper = np.minimum(self.multiple * np.array([lower, upper]), ceiling)
+        lower, upper = np.minimum(self.multiple * shares, ceiling)
         return np.minimum(lower, self.estimate), np.maximum(upper, self.estimate)
 
-    def _at_profile_end(self, position: int, alpha: float) -> Floats:
-        point = profile_end(self.fit, position, alpha)
-        if point is not None:
-            shapes = self.fit.coordinates.shapes(point)
-            if self.definition == "latent" or self.fit.family.has_variance(shapes):
-                return self._reduce(self._by_row(point))
-        return np.ones(self.estimate.size)
+    def _target(self, row: int) -> Target:
+        is_bounded = all(self.fit.design.terms[t].covariance.is_bounded for t in self.terms)
+        own = self if self.averaged else replace(self, rows=self.rows.take(np.array([row])))
+        return Target(
+            lambda point: (own._at(point)[0], own._gradient(point)[0]), is_bounded - 1.0, 1.0
+        )
+
+    def profile_limits(self, alpha: float) -> tuple[Floats, Floats]:
+        """The values that a likelihood-ratio test does not reject."""
+        root, targets = (
+            float(critical_value(alpha, np.inf)),
+            map(self._target, range(self.estimate.size)),
+        )
+        ends = [
+            [Walk(self.fit, target, side).reach(root) for side in (-1, 1)] for target in targets
+        ]
+        return self._in_range(np.transpose(ends))
+
+    def of_refits(self, params: Floats) -> Floats:
+        """The ratio at each row of parameters, as (refits, values)."""
+        points = map(self.fit.coordinates.locate, params)
+        return self.multiple * np.array([self._at(point) for point in points if point is not None])
+
+    def bootstrap_limits(self, refits: Floats, alpha: float) -> tuple[Floats, Floats]:
+        """From `of_refits`."""
+        return self._in_range(bootstrap_limits(self.estimate, refits, alpha) / self.multiple)

@@ -10,9 +10,12 @@ import pandas as pd
 from sm_combined.arrays import Floats
 from sm_combined.design.design import NewData, Rows
 from sm_combined.design.from_arrays import matrix_rows
+from sm_combined.inference.diagnostics import quantile_residuals
+from sm_combined.inference.prediction import RowEstimate
+from sm_combined.inference.replicates import require_simulable, simulate
 from sm_combined.results import prediction
 from sm_combined.results.means import Means
-from sm_combined.results.prediction import EFFECTS, SUBMODELS, Prediction, choose
+from sm_combined.results.prediction import EFFECTS, SUBMODELS, Prediction, choose, on_all_rows
 
 
 class Forecasts(Means):
@@ -38,6 +41,27 @@ class Forecasts(Means):
         effects = "population" if self._fit.negative_terms else "conditional"
         variances = np.asarray(self.predict(which="variance", effects=effects))
         return self.resid / np.sqrt(np.where(np.isfinite(variances), variances, np.nan))
+
+    def quantile_residuals(self, nsim: int = 250, seed: Any = None) -> Any:
+        """Residuals that are standard normal if the model holds, whatever the family.
+
+        Each is the rank of its outcome among draws from what the other rows predict for it. Ties
+        and censoring are broken at random.
+
+        Parameters
+        ----------
+        nsim : int
+            The draws for each row. More of them resolve outliers better.
+        seed : int or numpy.random.Generator, optional
+            For reproducible residuals.
+
+        Returns
+        -------
+        Series or ndarray
+        """
+        require_simulable(self._fit)
+        values = quantile_residuals(self._fit, nsim, np.random.default_rng(seed))
+        return self._shaped(pd.Series(values, self._fit.design.index, name="residual"), None)
 
     def _shaped(self, result: Any, exog: Any) -> Any:
         labelled = self.model._labelled if exog is None else not isinstance(exog, np.ndarray | list)
@@ -121,10 +145,15 @@ class Forecasts(Means):
         arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
         rows = self._rows(exog, transform, which, effects, arguments, trials)
         estimate = prediction.row_estimate(self._fit, rows, which, effects, times, q)
-        df = self._degrees.of_rows(self._padded(rows.exog))
-        if estimate.known and self._degrees.is_estimated:  # they rest on the residual variance
-            df = np.full(df.size, self._degrees.by_parameter[self.k_fe])
-        return Prediction(estimate, which, df if self.use_t else np.full(df.size, np.inf))
+        return Prediction(estimate, which, self._df_of_rows(estimate))
+
+    def _df_of_rows(self, values: RowEstimate) -> Floats:
+        count = values.rows.offset.size
+        if not self.use_t:
+            return np.full(count, np.inf)
+        if values.known and self._degrees.is_estimated:  # they rest on the residual variance
+            return np.full(count, float(self.df_resid))
+        return self._degrees.of_rows(self._padded(values.rows.exog))
 
     def _rows(
         self, exog: Any, transform: bool, which: str, effects: str, arguments: Any, trials: Any
@@ -189,6 +218,7 @@ class Forecasts(Means):
         )
         like = design.response if exog is None else None
         draws = pd.DataFrame(
-            prediction.simulate(self._fit, rows, like, effects, nsim or 1, seed), rows.index
+            on_all_rows(rows, simulate(self._fit, rows, like, effects, nsim or 1, seed).T),
+            rows.index,
         )
         return self._shaped(draws if nsim else draws[0].rename(design.response_name), exog)

@@ -13,7 +13,6 @@ from sm_combined.arrays import Floats
 from sm_combined.design.design import Rows
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
-from sm_combined.families.base import Response
 from sm_combined.families.times import Exponential
 from sm_combined.inference.limits import critical_value
 from sm_combined.inference.prediction import Quantity, RowEstimate, limits_on_scale
@@ -163,29 +162,3 @@ class Prediction:
 
     def __repr__(self) -> str:
         return repr(self.summary_frame())
-
-
-def simulate(
-    fit: Fit, rows: Rows, like: Response | None, effects: str, count: int, seed: Any
-) -> np.ndarray:
-    """New outcomes, as (rows, count). Under "population" every group gets new effects."""
-    if fit.optimum.failure is not None and fit.problem.separation is None:
-        raise NotEstimableError(f"There is no fitted model to simulate from. {fit.optimum.failure}")
-    fit.require_distribution("simulations")
-    rng = np.random.default_rng(seed)
-    eta = np.tile(
-        fit.conditional_part(rows) if effects == "conditional" else fit.fixed_part(rows), (count, 1)
-    )
-    if effects == "population":
-        for term, loading, codes in zip(
-            fit.design.terms, fit.loadings(rows), rows.codes, strict=True
-        ):
-            levels = len(term.levels) if term.relationship else codes.max(initial=0) + 1
-            drawn = rng.standard_normal((loading.shape[1], count, levels))
-            if term.relationship:
-                drawn = term.relationship.root_times(drawn.reshape(-1, levels).T).T.reshape(
-                    drawn.shape
-                )
-            for column, values in zip(loading.T, drawn, strict=True):
-                eta += column * values[:, codes]
-    return on_all_rows(rows, fit.family.draw(rng, eta, fit.shapes_at(rows), like).T)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import pandas as pd
 from sm_combined.arrays import Floats
 from sm_combined.errors import NotEstimableError
 from sm_combined.inference.heritability import RatioEstimate
+from sm_combined.results.bootstrap import Bootstrap
 from sm_combined.results.text import Panel, Report, limit_headings, number
 
 _MEANINGS = {
@@ -18,6 +20,7 @@ _MEANINGS = {
     "observed": "share of the observed variance",
     "narrow": "additive share of the observed variance",
     "latent": "share on the link scale",
+    "mean": "of the genotypes' means in this trial, by Cullis's formula",
 }
 
 
@@ -31,15 +34,24 @@ class Ratio:
     name : str
         "heritability" or "icc".
     definition : str
-        "combined", "observed", "narrow" or "latent".
+        "combined", "observed", "narrow", "latent" or "mean".
     term : str
         The random terms in the numerator.
+    ci : str
+        "delta", "profile" or "bootstrap".
+    bootstrap : Bootstrap or None
+        The refits behind bootstrap limits, with those that failed.
     """
 
-    def __init__(self, name: str, source: RatioEstimate, use_t: bool, recipe: Any = None) -> None:
+    def __init__(
+        self, name: str, source: RatioEstimate, ci: str | Bootstrap, recipe: Any = None
+    ) -> None:
+        self.ci = ci if isinstance(ci, str) else "bootstrap"
+        self.bootstrap = None if isinstance(ci, str) else ci
+        self._limits = cache(self._limits_at)
         self.name, self.definition = name, source.definition
         self.term = " + ".join(source.fit.design.terms[t].name for t in source.terms)
-        self._source, self._use_t, self._recipe = source, use_t, recipe
+        self._source, self._recipe = source, recipe
         self._estimate = source.estimate  # now, so that a ratio that does not exist raises
         limit = 1 + 1e-9 if source.definition == "observed" else np.inf
         if not (abs(self._estimate) <= limit).all():
@@ -47,6 +59,26 @@ class Ratio:
                 f"There is no {source.definition} {name} here: at so large a mean, the negative "
                 "components leave too little variance. Ask for a smaller mean with at=."
             )
+
+    def _like(self, **changes: Any) -> Ratio:
+        """Another ratio of the same fit, with limits of the same kind."""
+        return Ratio(self.name, replace(self._source, **changes), self.bootstrap or self.ci)
+
+    @cached_property
+    def _refits(self) -> Floats:
+        assert self.bootstrap is not None
+        return self._source.of_refits(self.bootstrap.params.to_numpy())
+
+    @property
+    def _se(self) -> Floats:
+        return self._source.se if self.bootstrap is None else self._refits.std(axis=0, ddof=1)
+
+    def _limits_at(self, alpha: float) -> tuple[Floats, Floats]:
+        if self.ci == "bootstrap":
+            return self._source.bootstrap_limits(self._refits, alpha)
+        if self.ci == "profile":
+            return self._source.profile_limits(alpha)
+        return self._source.delta_limits(alpha)
 
     def _labelled(self, values: Floats) -> Any:
         if values.size == 1:
@@ -60,8 +92,8 @@ class Ratio:
 
     @property
     def se(self) -> Any:
-        """The delta-method standard error; NaN if the estimate is on the boundary of zero."""
-        return self._labelled(self._source.se)
+        """By the bootstrap, or by the delta method, which gives NaN at a zero variance."""
+        return self._labelled(self._se)
 
     @property
     def range(self) -> tuple[float, float]:
@@ -80,7 +112,7 @@ class Ratio:
         -------
         lower, upper : float or Series
         """
-        lower, upper = self._source.limits(alpha, self._use_t)
+        lower, upper = self._limits(alpha)
         return self._labelled(lower), self._labelled(upper)
 
     def to_frame(self, alpha: float = 0.05) -> pd.DataFrame:
@@ -97,8 +129,8 @@ class Ratio:
             One row, named for the definition, or one for each row of ``at=``.
         """
         source = self._source
-        lower, upper = source.limits(alpha, self._use_t)
-        columns = {"estimate": self._estimate, "se": source.se, "lower": lower, "upper": upper}
+        lower, upper = self._limits(alpha)
+        columns = {"estimate": self._estimate, "se": self._se, "lower": lower, "upper": upper}
         if not source.averaged:
             return pd.DataFrame(columns, index=source.rows.index)
         extremes = dict(zip(("min", "max"), self.range, strict=True))
@@ -130,30 +162,26 @@ class Ratio:
         source, fit = self._source, self._source.fit
         others = [d for d in fit.family.definitions if d != self.definition and self.name != "icc"]
         exists = fit.family.has_variance(fit.shapes)
+        others *= self.definition != "mean"
         if source.multiple > 1:
             others = [d for d in others if d in ("narrow", "latent")]
         shown = [self.definition, *(others if exists and not fit.problem.is_gaussian else [])]
         rows = []
         for definition in shown:
-            same = definition == self.definition
-            ratio = (
-                self
-                if same
-                else Ratio(self.name, replace(source, definition=definition), self._use_t)
-            )
+            ratio = self if definition == self.definition else self._like(definition=definition)
             for label, *values in ratio.to_frame(alpha).iloc[:, :4].itertuples():
                 stub = self.name if fit.problem.is_gaussian else definition
                 stub += "" if source.averaged else f" at {label}"
                 rows.append([stub, *map(number, values)])
         notes = ["; ".join(f"{d}: {_MEANINGS[d]}" for d in shown) + "."]
-        if fit.problem.is_gaussian:
+        if fit.problem.is_gaussian and self.definition != "mean":
             notes = ["A share of the variance of single records. All definitions agree here."]
-        if source.rows.trials is not None:
+        if source.rows.trials is not None and self.definition != "mean":
             notes.append(
                 "The observed scale is that of each row's proportion, out of its own trials. The "
                 "link scale is that of the liability."
             )
-        if self.definition not in fit.family.definitions:
+        if self.definition not in (*fit.family.definitions, "mean"):
             notes.append(
                 "This definition does not suit proportions: near a half it is about 0, however "
                 "large the genetic variance."
@@ -162,7 +190,11 @@ class Ratio:
             notes.append(
                 f"The additive variance is taken as {source.multiple} times that of {self.term}."
             )
-        if source.in_base and any(abs(t.mean_diagonal - 1) > 0.02 for t in fit.design.terms):
+        if (
+            source.in_base
+            and self.definition != "mean"
+            and any(abs(t.mean_diagonal - 1) > 0.02 for t in fit.design.terms)
+        ):
             recorded = number(replace(source, in_base=False).by_row.mean())
             notes.append(
                 "This is for a base population whose relationship matrix has a diagonal of 1. For "
@@ -181,7 +213,13 @@ class Ratio:
             notes.append("Fixed effects are held constant: their variance is in no denominator.")
         if not exists:
             notes.append("The time has no finite variance, so no observed-scale ratio exists.")
-        if np.isnan(source.se).any():
+        if self.bootstrap is not None:
+            notes += [
+                f"Limits are from a parametric bootstrap. {note}" for note in self.bootstrap.notes()
+            ]
+        elif self.ci == "profile":
+            notes.append("Limits are from the profile likelihood.")
+        elif np.isnan(source.se).any():
             notes.append("A variance is at zero, so the limits are from the profile likelihood.")
         header = ["", "estimate", "std err", *limit_headings(alpha)]
         quantity = "Heritability" if self.name == "heritability" else "Intraclass correlation"

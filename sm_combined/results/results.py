@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from operator import methodcaller
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,27 +10,16 @@ from statsmodels.base.model import LikelihoodResultsWrapper
 from statsmodels.base.wrapper import populate_wrapper
 from statsmodels.iolib.summary2 import summary_params
 
-from sm_combined.design.columns import name_rows
-from sm_combined.design.design import NewData
-from sm_combined.errors import DataError
 from sm_combined.estimation.methods import MOST_STEPS
 from sm_combined.estimation.points import Rule
-from sm_combined.families.base import DEFINITIONS
 from sm_combined.inference.dropping import drop_one
 from sm_combined.inference.effects import predicted_effects
-from sm_combined.inference.heritability import (
-    FAMILY_MULTIPLES,
-    RatioEstimate,
-    genetic_terms,
-    require_replication,
-    shared_terms,
-)
 from sm_combined.results.accelerated import accelerated_effects, accelerated_table
+from sm_combined.results.bootstrap import Bootstrap
 from sm_combined.results.comparison import Comparison, compare
-from sm_combined.results.forecasts import Forecasts
-from sm_combined.results.prediction import SUBMODELS, choose
+from sm_combined.results.diagnostics import Diagnostics
+from sm_combined.results.plots import Plots
 from sm_combined.results.profile import Profile
-from sm_combined.results.ratio import Ratio
 from sm_combined.results.summary import summarise
 from sm_combined.results.tables import (
     blup_table,
@@ -43,7 +30,7 @@ from sm_combined.results.tables import (
 from sm_combined.results.text import FrameReport, Report
 
 
-class CombinedResults(Forecasts):
+class CombinedResults(Plots):
     """What ``fit()`` returns. It has statsmodels' usual attributes and tests, and those below.
 
     Attributes
@@ -243,149 +230,55 @@ class CombinedResults(Forecasts):
         effects = (accelerated_effects if accelerated else predicted_effects)(self._fit, position)
         return blup_table(self._fit.design.terms[position], effects, ascending)
 
-    def _ratio(
+    def bootstrap(
         self,
-        name: str,
-        terms: tuple[int, ...],
-        definition: str,
-        multiple: int,
-        call: dict[str, Any],
-    ) -> Ratio:
-        fit = self._fit
-        choose("ci", call["ci"], ("delta",))
-        choose("population", call["population"], ("base", "recorded"))
-        fit.require_maximum(name)
-        require_replication(fit, terms)
-        arguments = {key: call[key] for key in ("offset", "exposure", "exog_re")}
-        # An offset only rescales a time or shifts a measurement, so their ratios need none.
-        with_offset = fit.family.shape_covariate(fit.design.response) is None
-        rows = fit.design.rows(
-            NewData(
-                call["at"],
-                arguments,
-                with_offset,
-                SUBMODELS,
-                definition != "latent",
-                call["trials"],
-            )
-        )
-        if not rows.complete.size:
-            raise DataError("at= has no rows.")
-        if not rows.complete.all():
-            raise DataError(f"at= has missing values in {name_rows(rows.index, ~rows.complete)}.")
-        source = RatioEstimate(
-            fit, rows, terms, definition, call["at"] is None, multiple, call["population"] == "base"
-        )
-        recipe = methodcaller(name, **{key: value for key, value in call.items() if key != "self"})
-        return Ratio(name, source, self.use_t, (recipe, (self,)))
-
-    def heritability(
-        self,
-        genetic: str | Sequence[str] | None = None,
-        definition: str | None = None,
-        design: str | None = None,
-        at: Any = None,
-        ci: str = "delta",
+        nrep: int = 1000,
         *,
-        population: str = "base",
-        offset: Any = None,
-        exposure: Any = None,
-        exog_re: Any = None,
-        trials: Any = None,
-    ) -> Ratio:
-        """How much of the variation is genetic.
+        seed: Any = None,
+        n_jobs: int | None = None,
+        progress: bool = True,
+    ) -> Bootstrap:
+        """Refit to responses that are drawn from the fit, with new effects and the same censoring.
 
         Parameters
         ----------
-        genetic : str or list of str, optional
-            The random terms that are genetic; the others count as non-genetic variance. It is
-            needed unless there is one term, or just one with relationships.
-        definition : {"combined", "observed", "narrow", "latent"}, optional
-            Oliveira's H2; the share of the observed variance between genetic groups; its additive
-            part, which belongs in the breeder's equation; or the share on the link scale, which
-            for proportions is also called "liability". The default is "combined", but for
-            proportions "observed".
-        design : {"half_sib", "full_sib"}, optional
-            The term is a family effect, whose variance is a quarter or half of the additive one.
-            The result is then the narrow-sense value, unless the definition is "latent".
-        at : DataFrame or dict, optional
-            Rows of covariates at which to give it. The default is the mean over the fitted rows.
-        ci : {"delta"}
-            How to get the limits.
-        population : {"base", "recorded"}
-            With relationships: individuals whose diagonal entry is 1, such as a pedigree's base
-            population, or the recorded ones, with their mean diagonal (near 2 for inbred lines).
-        offset, exposure, exog_re : array_like, optional
-            For the rows of ``at``, if the model was given them as arrays.
-        trials : array_like, optional
-            For new rows of proportions that lack the response, where their variance matters.
+        nrep : int
+            How many refits.
+        seed : int or numpy.random.Generator, optional
+            The same seed gives the same refits with any number of workers.
+        n_jobs, progress : optional
+            As in `profile`.
 
         Returns
         -------
-        Ratio
-
-        Raises
-        ------
-        NotEstimableError
-            If the fit did not converge or has no random term, or if the definition needs the
-            variance of a time and that does not exist.
+        Bootstrap
+            It can be passed as ``ci=`` to `heritability` and `icc`.
         """
-        call = dict(locals())
-        is_default = definition is None
-        definition = self._fit.family.definitions[0] if definition is None else definition
-        definition = "latent" if definition == "liability" else definition
-        choose("definition", definition, DEFINITIONS)
-        choose("design", design, tuple(FAMILY_MULTIPLES))
-        if genetic is None and len(self._fit.design.terms) > 1:
-            terms = genetic_terms(self._fit)
-        else:
-            terms = self._terms([None] if genetic is None else genetic, "heritability")  # type: ignore[list-item]
-        if design is not None:
-            if (definition == "observed" and not is_default) or (
-                design == "half_sib" and len(terms) > 1
-            ):
-                raise ValueError(
-                    "design= scales one family variance to the additive one, so it does not go "
-                    "with definition='observed'. For a sire and a dam term together, use "
-                    "'full_sib'."
-                )
-            definition = "latent" if definition == "latent" else "narrow"
-        return self._ratio("heritability", terms, definition, FAMILY_MULTIPLES[design], call)
+        return Bootstrap.of(self, nrep, seed, n_jobs, progress)
 
-    def icc(
+    def diagnose(
         self,
-        term: str | Sequence[str] | None = None,
-        at: Any = None,
-        ci: str = "delta",
+        nrep: int = 199,
         *,
-        definition: str = "observed",
-        population: str = "base",
-        offset: Any = None,
-        exposure: Any = None,
-        exog_re: Any = None,
-        trials: Any = None,
-    ) -> Ratio:
-        """The correlation of two outcomes with the same group and covariates.
+        seed: Any = None,
+        alpha: float = 0.05,
+        n_jobs: int | None = None,
+        progress: bool = True,
+    ) -> Diagnostics:
+        """Check the dispersion, the zeros, the residuals' law and the normality of the effects.
 
         Parameters
         ----------
-        term : str or list of str, optional
-            The groupings that the two share, and so also any that those are nested in. By default
-            they share all.
-        at, ci, population, offset, exposure, exog_re, trials
-            As in `heritability`.
-        definition : {"observed", "latent"}
-            Of the outcomes themselves, or on the link scale.
+        nrep, seed, n_jobs, progress : optional
+            As in `bootstrap`, whose refits show what each statistic is when the model holds.
+        alpha : float
+            How often each check may flag a model that holds.
 
         Returns
         -------
-        Ratio
+        Diagnostics
         """
-        call = dict(locals())
-        choose("definition", definition, ("observed", "latent"))
-        names = [random.name for random in self._fit.design.terms] or [""]
-        terms = shared_terms(self._fit, self._terms(names if term is None else term, "ICC"))
-        return self._ratio("icc", terms, definition, 1, call)
+        return Diagnostics.of(self, nrep, seed, alpha, n_jobs, progress)
 
     def compare(self, *others: Any) -> Comparison:
         """Lay fits side by side, with likelihood-ratio tests between the nested ones.

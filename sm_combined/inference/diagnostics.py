@@ -1,0 +1,92 @@
+"""Quantile residuals, and statistics that show how a model can misfit.
+
+Each row is set against draws from what the model predicts for it from the other rows alone. Its
+rank among them is then uniform, however few records its group has.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import special
+
+from sm_combined.arrays import Floats
+from sm_combined.estimation.fit import Fit
+from sm_combined.inference.conditional import conditional
+from sm_combined.inference.effects import predicted_effects
+
+_MOST_CELLS = 10**6
+_DRAWS_TO_CHECK = 50
+
+
+def _draws(fit: Fit, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
+    """Batches of outcomes, as (draws, rows), each predicted without its own row."""
+    rows = fit.design.own_rows()
+    eta, variances = fit.fixed_part(rows), np.zeros(rows.offset.size)
+    if fit.design.terms:
+        # No individual's own variance is above twice that of the base population.
+        ceiling = 2 * fit.variances(rows).sum(axis=0)
+        eta, variances = conditional(fit).leaving_out_each_row(ceiling)
+    size = max(_MOST_CELLS // eta.size, 1)
+    for start in range(0, count, size):
+        noise = rng.standard_normal((min(size, count - start), eta.size))
+        yield fit.family.draw(
+            rng, eta + np.sqrt(variances) * noise, fit.shapes_at(rows), fit.design.response
+        )
+
+
+def _ranks(fit: Fit, count: int, rng: np.random.Generator) -> tuple[Floats, float]:
+    """Uniform residuals, and the number of zeros to expect."""
+    lower, upper = fit.design.response.bounds
+    below, up_to, zeros = np.zeros(lower.size), np.zeros(lower.size), 0
+    for draws in _draws(fit, count, rng):
+        below += (draws < lower).sum(axis=0)
+        up_to += (draws <= upper).sum(axis=0)
+        zeros += int((draws == 0).sum())
+    return (below + rng.random(below.size) * (up_to - below + 1)) / (count + 1), zeros / count
+
+
+def quantile_residuals(fit: Fit, count: int, rng: np.random.Generator) -> Floats:
+    """Standard normal if the model holds. Ties and censoring are broken at random."""
+    return special.ndtri(_ranks(fit, count, rng)[0])
+
+
+def normal_scores(count: int) -> Floats:
+    """Blom's approximation to the expected order statistics."""
+    return special.ndtri((np.arange(count) + 0.625) / (count + 0.25))
+
+
+def _crookedness(values: Floats) -> float:
+    """One less Shapiro and Francia's W: how far a normal Q-Q plot is from a line."""
+    if np.ptp(values) <= 1e-12 * abs(values).max():
+        return np.nan
+    return float(1 - np.corrcoef(np.sort(values), normal_scores(values.size))[0, 1] ** 2)
+
+
+def standardised_effects(fit: Fit, position: int) -> Floats:
+    """The predicted effects of the recorded levels, each over its own standard deviation."""
+    term = fit.design.terms[position]
+    modes, _, variances = predicted_effects(fit, position)
+    whiten, covariances = term.covariance.whiten, fit.posterior.terms[position].covariances
+    explained = variances - np.einsum("ij,gjk,ik->gi", whiten, covariances, whiten)
+    return (modes / np.sqrt(np.maximum(explained, 1e-9 * variances + 1e-300)))[term.sizes > 0]
+
+
+def check_statistics(fit: Fit, rng: np.random.Generator) -> dict[str, tuple[float, float]]:
+    """For each check that suits the model, what is seen and what the fit expects."""
+    response, (uniform, zeros) = fit.design.response, _ranks(fit, _DRAWS_TO_CHECK, rng)
+    residuals, found = special.ndtri(uniform), {}
+    if response.trials is None or response.trials.max() > 1:
+        if not fit.problem.is_gaussian:
+            found["dispersion"] = float(np.mean(residuals**2)), 0.0
+        if fit.family.is_discrete:
+            found["zeros"] = float((response.recorded == 0).sum()), zeros
+        even = (np.arange(uniform.size) + 0.5) / uniform.size
+        found["distribution"] = float(((np.sort(uniform) - even) ** 2).sum()), 0.0
+    for position, term in enumerate(fit.design.terms):
+        for effect, values in zip(term.effects, standardised_effects(fit, position).T, strict=True):
+            name = term.name if len(term.effects) == 1 else f"{term.name}, {effect}"
+            if term.n_recorded > 3:
+                found[f"normality({name})"] = _crookedness(values), 0.0
+    return found

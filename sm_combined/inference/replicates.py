@@ -1,0 +1,87 @@
+"""Draws from a fitted model, and fits to them: the two steps of a parametric bootstrap."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from sm_combined.arrays import Floats
+from sm_combined.design.design import Rows
+from sm_combined.errors import NotEstimableError
+from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.methods import MOST_STEPS, estimate, rule_as_used
+from sm_combined.estimation.points import Rule
+from sm_combined.estimation.problem import Problem
+from sm_combined.estimation.start import starting_point
+from sm_combined.families.base import Response
+from sm_combined.inference.limits import critical_value
+
+
+def require_simulable(fit: Fit) -> None:
+    """Refuse a fit that is no distribution."""
+    if fit.optimum.failure is not None and fit.problem.separation is None:
+        raise NotEstimableError(f"There is no fitted model to simulate from. {fit.optimum.failure}")
+    fit.require_distribution("simulations")
+
+
+def simulate(
+    fit: Fit, rows: Rows, like: Response | None, effects: str, count: int, seed: Any
+) -> np.ndarray:
+    """New outcomes for the complete rows, as (count, rows)."""
+    require_simulable(fit)
+    rng = np.random.default_rng(seed)
+    eta = np.tile(
+        fit.conditional_part(rows) if effects == "conditional" else fit.fixed_part(rows), (count, 1)
+    )
+    if effects == "population":  # every group gets new effects
+        for term, loading, codes in zip(
+            fit.design.terms, fit.loadings(rows), rows.codes, strict=True
+        ):
+            levels = len(term.levels) if term.relationship else codes.max(initial=0) + 1
+            drawn = rng.standard_normal((loading.shape[1], count, levels))
+            if term.relationship:
+                drawn = term.relationship.root_times(drawn.reshape(-1, levels).T).T.reshape(
+                    drawn.shape
+                )
+            for column, values in zip(loading.T, drawn, strict=True):
+                eta += column * values[:, codes]
+    return fit.family.draw(rng, eta, fit.shapes_at(rows), like)
+
+
+def bootstrap_limits(estimates: Floats, replicates: Floats, alpha: float) -> Floats:
+    """Efron's bias-corrected percentile limits, as (2, values); a replicate is a row."""
+    below = ((replicates < estimates).sum(axis=0) + (replicates <= estimates).sum(axis=0) + 1) / 2
+    # An estimate on a boundary, which refits equal, says nothing of the bias.
+    bias = special.ndtri(below / (len(replicates) + 1)) * ~(replicates == estimates).any(axis=0)
+    levels = special.ndtr(2 * bias[:, None] + np.array([-1, 1]) * critical_value(alpha, np.inf))
+    pairs = zip(replicates.T, levels, strict=True)
+    return np.transpose([np.quantile(column, own, method="weibull") for column, own in pairs])
+
+
+class Refitter:
+    """Fits by a fit's own method to responses that are drawn from it."""
+
+    def __init__(self, fit: Fit, plain: Problem) -> None:
+        self._fit, self._plain, self._rows = fit, plain, fit.design.own_rows()
+        self._rule, self._start = rule_as_used(fit), fit.params[~fit.coordinates.mask("p")]
+        if fit.on_boundary.any():  # no climb leaves a boundary as quickly as it nears one
+            guess = plain.coordinates.reported(starting_point(plain))
+            self._start = np.where(
+                plain.coordinates.is_root, self._start + 0.1 * guess, self._start
+            )
+        elif self._rule.points is None and fit.optimum.state.points > 1:
+            # The fit's own points leave an error far below that of the sampling.
+            self._rule = Rule("quad", fit.optimum.state.points)
+
+    def __call__(self, rng: np.random.Generator) -> Fit:
+        plain, like = self._plain, self._plain.design.response
+        drawn = simulate(self._fit, self._rows, like, "population", 1, rng)[0].astype(float)
+        design = replace(plain.design, response=like.as_recorded(drawn, rng))
+        problem = Problem(plain.family, design, plain.system)
+        found = estimate(problem, self._rule, self._start, MOST_STEPS, thorough=False)
+        if found.optimum.failure is not None and problem.separation is None:
+            return estimate(problem, rule_as_used(self._fit), None, MOST_STEPS)
+        return found

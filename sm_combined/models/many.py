@@ -1,0 +1,251 @@
+"""One model for many traits and environments, as one table."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.design.columns import as_labels, as_numbers, warn_of_case_twins
+from sm_combined.design.formula import names_in, quote, split_formula
+from sm_combined.design.formula_rows import variables_in
+from sm_combined.design.frame import Frame, as_frame, column_of
+from sm_combined.design.response import Parts, missing_response, read_response, response_expressions
+from sm_combined.errors import FormulaError, NotEstimableError
+from sm_combined.estimation.problem import Problem
+from sm_combined.labels import plain_label
+from sm_combined.models.arguments import _callers_names
+from sm_combined.models.base import CombinedModel
+from sm_combined.parallel import in_batches
+
+_PLACE = "{trait}"
+_RATIO_COLUMNS = ("heritability", "se(heritability)", "lower", "upper")
+
+
+class _Builder:
+    """The models of one table. Traits that lack the same rows share all but the response."""
+
+    def __init__(self, job: _Job, data: pd.DataFrame) -> None:
+        self._job, self._data = job, data
+        self._built: dict[bytes, tuple[CombinedModel, np.ndarray]] = {}
+        self._family = job.model._family_type(False)
+
+    def _afresh(self, formula: str) -> CombinedModel:
+        return self._job.model(formula, self._data, **self._job.options)  # type: ignore[call-arg]
+
+    def __call__(self, formula: str) -> CombinedModel:
+        data, context = self._data, self._job.options["eval_env"]
+        left, _, right = formula.partition("~")
+        response = split_formula(f"{left} ~ 1", data.columns).response
+        parts = response_expressions(response, self._family)
+        used = {part: variables_in([text], data) for part, text in parts.items()}
+        series = {name: column_of(data, name) for names in used.values() for name in names}
+        if not series or any(column.dtype.kind not in "fiub" for column in series.values()):
+            return self._afresh(formula)
+        frame = Frame({name: as_numbers(s) for name, s in series.items()}, data.index, context)
+        lacks = {name: pd.isna(column) for name, column in frame.columns.items()}
+        nowhere = np.zeros(len(data), bool)
+        missing = missing_response(
+            {p: np.any([nowhere, *(lacks[n] for n in ns)], 0) for p, ns in used.items()}
+        )
+        key = right.encode() + missing.tobytes()
+        if "failures" in parts:  # the trials decide which rows count, and what is identified
+            key += np.add(*map(frame.numbers, parts.values())).tobytes()
+        if key not in self._built:
+            model = self._afresh(formula)
+            self._built = {key: (model, data.index.get_indexer(model._problem.design.index))}
+            return model
+        like, kept = self._built[key]
+        frame, problem = frame.pick(kept), like._problem
+        values = Parts(
+            {part: frame.numbers(text) for part, text in parts.items()}, parts, frame.index
+        )
+        design = replace(
+            problem.design, response=read_response(problem.family, values), response_name=response
+        )
+        # Only its estimates are read, so its record of the inputs need not follow.
+        model = object.__new__(type(like))
+        model.__dict__.update(
+            like.__dict__, _problem=Problem(problem.family, design, problem.system)
+        )
+        return model
+
+
+@dataclass(frozen=True)
+class _Job:
+    model: type[CombinedModel]
+    data: pd.DataFrame
+    options: dict[str, Any]
+    fit: Mapping[str, Any]
+    heritability: Mapping[str, Any]
+    alpha: float
+
+    def _row(self, model: CombinedModel) -> dict[str, Any]:
+        res = model.fit(**self.fit)._results
+        fit = res._fit
+        if not res.converged:
+            return {"status": "failed", "reason": res.failure, "nobs": res.nobs}
+        row = {"status": "ok", "reason": "", "nobs": res.nobs, "llf": res.llf, "aic": res.aic}
+        if res.at_boundary:
+            row |= {
+                "status": "boundary",
+                "reason": f"At the boundary: {', '.join(res.at_boundary)}.",
+            }
+        try:
+            if fit.design.terms:
+                ratio = res.heritability(**self.heritability)
+                found = (ratio.estimate, ratio.se, *ratio.conf_int(self.alpha))
+                row |= dict(zip(_RATIO_COLUMNS, found, strict=True))
+        except NotEstimableError as error:
+            row |= {"status": "no heritability", "reason": str(error)}
+        for name, *pair in zip(fit.coordinates.names, fit.params, fit.standard_errors, strict=True):
+            name = f"coef({name})" if name in (*row, "trait", *_RATIO_COLUMNS) else name
+            row[name], row[f"se({name})"] = pair
+        return row
+
+    def __call__(self, tasks: Sequence[tuple[np.ndarray, str]]) -> list[dict[str, Any]]:
+        found, last = [], None
+        for rows, formula in tasks:
+            if rows is not last:
+                build, last = _Builder(self, self.data.iloc[rows]), rows
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                try:
+                    row = self._row(build(formula))
+                except (ValueError, ArithmeticError, MemoryError) as error:
+                    row = {"status": "failed", "reason": str(error)}
+            notes = [row["reason"], *(str(warning.message) for warning in caught)]
+            found.append(row | {"reason": " ".join(dict.fromkeys(filter(None, notes)))})
+        return found
+
+
+def _formulas(formula: str, traits: Sequence[str] | str | None) -> list[tuple[str, str]]:
+    left, _, right = formula.rpartition("~")
+    if traits is None:
+        if not left.strip() or _PLACE in formula:
+            raise FormulaError(
+                "Give traits=, the columns to analyse, or a formula with a response."
+            )
+        return [(left.strip(), formula)]
+    if left.strip() and _PLACE not in left:
+        raise FormulaError(
+            f"With traits=, leave out the response of {formula!r}, or write {_PLACE} in it, as in "
+            f"'Surv({_PLACE}, {_PLACE}_status) ~ ...'."
+        )
+    template = f"{left.strip() or _PLACE} ~ {right}"
+    return [
+        (trait, _filled(template, trait))
+        for trait in ([traits] if isinstance(traits, str) else traits)
+    ]
+
+
+def _filled(template: str, trait: str) -> str:
+    """The trait's name, with any letters that adjoin it, as the name of a column."""
+    pattern = rf"(\w*){re.escape(_PLACE)}(\w*)"
+    return re.sub(pattern, lambda match: quote(f"{match[1]}{trait}{match[2]}"), template)
+
+
+def _slices(data: pd.DataFrame, by: list[str]) -> list[tuple[dict[str, Any], np.ndarray]]:
+    """The levels of each slice, and its rows. A row that lacks a level is in none."""
+    if not by:
+        return [({}, np.arange(len(data)))]
+    labels = {name: as_labels(column_of(data, name)) for name in by}
+    for name, column in labels.items():
+        warn_of_case_twins(name, column)
+    groups = pd.DataFrame({name: column.codes for name, column in labels.items()}).groupby(by)
+    return [
+        (
+            {n: plain_label(labels[n].levels[c]) for n, c in zip(by, codes, strict=True)},
+            rows.index.to_numpy(),
+        )
+        for codes, rows in groups
+        if min(codes) >= 0
+    ]
+
+
+def fit_many(
+    model: type[CombinedModel],
+    formula: str,
+    data: Any,
+    traits: Sequence[str] | str | None = None,
+    *,
+    by: Sequence[str] | str | None = None,
+    fit: Mapping[str, Any] | None = None,
+    heritability: Mapping[str, Any] | None = None,
+    alpha: float = 0.05,
+    n_jobs: int | None = None,
+    progress: bool = True,
+    **options: Any,
+) -> pd.DataFrame:
+    """Fit one model to each of many traits, in each of many environments.
+
+    Parameters
+    ----------
+    model : class
+        Such as `PoissonGammaNormal`.
+    formula : str
+        Without a response, as in ``"~ block + (1|genotype)"``, or with ``{trait}`` in it, as in
+        ``"Surv({trait}, {trait}_seen) ~ (1|sire)"``. Without ``traits``, an ordinary formula.
+    data : DataFrame
+        A column for each trait.
+    traits : list of str, optional
+        The traits' columns.
+    by : str or list of str, optional
+        Columns whose levels are fitted separately.
+    fit, heritability : dict, optional
+        The arguments of each ``fit()`` and ``heritability()``.
+    alpha : float
+        The test level of the limits.
+    n_jobs : int, optional
+        The number of joblib workers; -1 is one for each core.
+    progress : bool
+        Show a bar once the work has taken two seconds.
+    **options
+        The arguments of the model. An offset or an exposure must be a column's name.
+
+    Returns
+    -------
+    DataFrame
+        A row for each fit: its levels of ``by``, ``trait``, ``status`` ("ok", "boundary", "no
+        heritability" or "failed"), the ``reason`` and any warnings, ``nobs``, ``llf``, ``aic``,
+        ``heritability`` with ``se(heritability)``, ``lower`` and ``upper``, then each parameter
+        and its ``se(...)``.
+
+    Examples
+    --------
+    >>> from sm_combined import PoissonGammaNormal, datasets, fit_many
+    >>> maize = datasets.load_maize()  # synthetic
+    >>> table = fit_many(PoissonGammaNormal, "ntb ~ (1|genotype)", maize, by="environment")
+    >>> table.heritability.round(2).tolist()
+    [0.07, 0.22, 0.14, 0.14]
+    """
+    if not (isinstance(model, type) and issubclass(model, CombinedModel)):
+        raise TypeError("The first argument is a model class, such as PoissonGammaNormal.")
+    data, formulas = as_frame(data).rename(columns=str), _formulas(formula, traits)
+    data = data if data.index.is_unique else data.reset_index(drop=True)
+    if "subset" in options:
+        data = data.loc[options.pop("subset")]
+    known = _callers_names(options.pop("eval_env", 0))
+    texts = (
+        [formulas[0][1], *(options.get(name, "") for name in ("dispersion", "inflation"))]
+        if formulas
+        else []
+    )
+    names = {name for text in texts for name, _ in names_in(text)} & known.keys()
+    options["eval_env"] = {name: known[name] for name in names if name not in data.columns}
+    slices = _slices(data, [by] if isinstance(by, str) else list(by or []))
+    job = _Job(model, data, options, fit or {}, {"progress": False, **(heritability or {})}, alpha)
+    cases = list(product(slices, formulas))
+    tasks = [(rows, text) for (_, rows), (_, text) in cases]
+    found = in_batches(job, tasks, n_jobs, progress, "fits")
+    labels = pd.DataFrame([levels | {"trait": str(trait)} for (levels, _), (trait, _) in cases])
+    first = ["status", "reason", "nobs", "llf", "aic", *_RATIO_COLUMNS]
+    table = pd.DataFrame(found)
+    table = table.reindex(columns=list(dict.fromkeys([*first, *table.columns])))
+    return pd.concat([labels, table.astype({"nobs": "Int64"})], axis=1)

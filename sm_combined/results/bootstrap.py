@@ -1,0 +1,168 @@
+"""The parametric bootstrap: refits to responses that are drawn from the fitted model."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.errors import NotEstimableError
+from sm_combined.estimation.fit import Fit
+from sm_combined.inference.replicates import Refitter, bootstrap_limits, require_simulable
+from sm_combined.parallel import in_batches
+from sm_combined.results.text import Panel, Report, limit_headings, number
+
+#: What to keep of a refit.
+Measure = Callable[[Fit, np.random.Generator], Any]
+
+
+def whole_seed(seed: Any) -> int:
+    """A seed that can be kept, from a number, a generator or nothing."""
+    if isinstance(seed, int | np.integer):
+        return int(seed)
+    return int(np.random.default_rng(seed).integers(2**63))
+
+
+def _refits(results: Any, measure: Measure, seed: int, numbers: Sequence[int]) -> list[Any]:
+    """Each replicate has its own stream, so it does not matter who computes it."""
+    refit, found = Refitter(results._fit, results.model._problem), []
+    for replicate in numbers:
+        rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(replicate,)))
+        try:
+            fit = refit(rng)
+            found.append(fit.optimum.failure or measure(fit, rng))
+        except ValueError as error:  # the drawn data can be past a limit
+            found.append(str(error))
+    return found
+
+
+def replicate(
+    results: Any, measure: Measure, nrep: int, seed: int, n_jobs: int | None, progress: bool
+) -> tuple[dict[int, Any], pd.Series]:
+    """What is measured of each refit that converged, and why each other one did not."""
+    if not (isinstance(nrep, int | np.integer) and nrep > 1):
+        raise ValueError(f"nrep must be a whole number above 1, not {nrep!r}.")
+    results._fit.require_maximum("bootstrap")
+    require_simulable(results._fit)
+    work = partial(_refits, results, measure, seed)
+    found = dict(enumerate(in_batches(work, range(nrep), n_jobs, progress, "refits")))
+    failures = {i: found.pop(i) for i in range(nrep) if isinstance(found[i], str)}
+    if len(found) < 2:
+        raise NotEstimableError(f"Hardly any refit converged. {next(iter(failures.values()))}")
+    return found, pd.Series(failures, dtype=object, name="failure")
+
+
+def failure_notes(failures: pd.Series, nrep: int) -> list[str]:
+    """How many refits failed, and the commonest reasons."""
+    if failures.empty:
+        return [f"All {nrep} refits converged."]
+    reasons = Counter(reason.split(":")[0].split(". ")[0] for reason in failures).most_common(3)
+    listed = "; ".join(f"{count}: {reason}" for reason, count in reasons)
+    return [f"{failures.size} of {nrep} refits failed, and are left out ({listed})."]
+
+
+def _estimates(fit: Fit, rng: np.random.Generator) -> tuple[np.ndarray, bool]:
+    return fit.params, bool(fit.on_boundary.any())
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Bootstrap:
+    """What ``bootstrap()`` returns. It unpacks as statsmodels' does: ``mean, std, params``.
+
+    Attributes
+    ----------
+    estimates : Series
+        The parameters of the fit.
+    params : DataFrame
+        Those of each refit that converged, by its number. Refits on a boundary are among them.
+    failures : Series
+        Why each other refit did not converge.
+    n_boundary : int
+        How many refits have a parameter on its boundary.
+    seed : int
+        What reproduces these refits, with any number of workers.
+    """
+
+    estimates: pd.Series
+    params: pd.DataFrame
+    failures: pd.Series
+    n_boundary: int
+    seed: int
+
+    @classmethod
+    def of(
+        cls, results: Any, nrep: int, seed: Any, n_jobs: int | None, progress: bool
+    ) -> Bootstrap:
+        seed, names = whole_seed(seed), results._fit.coordinates.names
+        found, failures = replicate(results, _estimates, nrep, seed, n_jobs, progress)
+        params, on_boundary = zip(*found.values(), strict=True)
+        table = pd.DataFrame(np.array(params), list(found), names)
+        return cls(pd.Series(results._fit.params, names), table, failures, sum(on_boundary), seed)
+
+    @property
+    def n_failed(self) -> int:
+        """How many refits did not converge."""
+        return self.failures.size
+
+    @property
+    def nrep(self) -> int:
+        """How many refits were tried."""
+        return len(self.params) + self.n_failed
+
+    @property
+    def bse(self) -> pd.Series:
+        """The standard deviation of each parameter over the refits."""
+        return self.params.std()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.params.mean(), self.bse, self.params))
+
+    def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
+        """Bias-corrected percentile limits.
+
+        Parameters
+        ----------
+        alpha : float
+            The test level: 0.05 gives 95% limits.
+
+        Returns
+        -------
+        DataFrame
+            ``lower, upper`` by parameter.
+        """
+        ends = bootstrap_limits(self.estimates.to_numpy(), self.params.to_numpy(), alpha)
+        return pd.DataFrame(ends.T, self.estimates.index, ["lower", "upper"])
+
+    def notes(self) -> list[str]:
+        """Sentences on the refits that failed or ended on a boundary."""
+        kept = f"{self.n_boundary} are on a boundary, and are kept."
+        return [" ".join(failure_notes(self.failures, self.nrep) + [kept] * bool(self.n_boundary))]
+
+    def summary(self, alpha: float = 0.05) -> Report:
+        """The printed form, also as HTML and LaTeX.
+
+        Parameters
+        ----------
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        statsmodels.iolib.summary.Summary
+        """
+        bias = self.params.mean() - self.estimates
+        table = pd.concat([self.estimates, bias, self.bse, self.conf_int(alpha)], axis=1)
+        rows = [[name, *map(number, values)] for name, *values in table.itertuples()]
+        header = ["", "estimate", "bias", "std err", *limit_headings(alpha)]
+        return Report("Parametric bootstrap", [Panel(rows, "lrrrrr", header)], self.notes())
+
+    def __repr__(self) -> str:
+        return self.summary().as_text()
+
+    def _repr_html_(self) -> str:
+        return self.summary().as_html()
