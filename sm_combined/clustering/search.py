@@ -1,0 +1,109 @@
+"""From Ward's tree to a fit: the starts to try, and the number of groups."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+
+from sm_combined.arrays import Floats
+from sm_combined.clustering.mixture import GroupError, Maximum, Sample, indicators, maximise
+from sm_combined.clustering.smoothing import in_full_cells, smoothed_starts, starting_weights
+from sm_combined.clustering.tree import cut, distinct_accessions, upper_tail
+
+_ROUGH = 1e-5  # a gain in log-likelihood, for each accession, that cannot change the choice
+_PATIENCE = 3
+_ALWAYS_OPEN = 12
+
+
+@dataclass(frozen=True)
+class Method:
+    """How to fit any number of groups."""
+
+    covariance: str
+    start: str
+    tol: float = 1e-10
+    maxiter: int = 10_000
+
+    @property
+    def pooled(self) -> bool:
+        return self.covariance == "homogeneous"
+
+    def smooths(self, sample: Sample) -> bool:
+        return self.start == "smoothed" and bool(sample.traits.categorical)
+
+
+def fit_groups(sample: Sample, tree: Floats, n_groups: int, method: Method) -> Maximum:
+    """EM from the best smoothed start, or from Ward's groups if that fails or ends lower.
+
+    Where most cells are rare, the likelihood is blind to the categorical traits and cannot judge.
+    """
+
+    def run(weights: Floats) -> Maximum:
+        return maximise(sample, weights, method.pooled, method.tol, method.maxiter)
+
+    ward, smoothed = indicators(cut(tree, n_groups), n_groups), None
+    for state in smoothed_starts(sample, ward, method.pooled) if method.smooths(sample) else []:
+        with suppress(GroupError):
+            smoothed = run(starting_weights(sample, state))
+            break
+    if smoothed is None:
+        return run(ward)
+    if in_full_cells(sample).mean() > 0.5:
+        with suppress(GroupError):
+            if (plain := run(ward)).mixture.llf > smoothed.mixture.llf + 1e-6:
+                return plain
+    return smoothed
+
+
+def criterion(sample: Sample, tree: Floats, n_groups: int, method: Method) -> float:
+    """BIC, or NaN if there is no fit.
+
+    Under the smoothed start it takes the held-out likelihood and counts the frequencies of each
+    trait, since counting those of every cell would favour one group whenever cells are many.
+    """
+    ward, n = indicators(cut(tree, n_groups), n_groups), sample.cells.size
+    llf, frequencies = np.nan, None
+    if method.smooths(sample):
+        llf = next((state.llf for state in smoothed_starts(sample, ward, method.pooled)), llf)
+        frequencies = sum(len(levels) - 1 for levels in sample.traits.levels)
+    else:
+        with suppress(GroupError):
+            llf = maximise(sample, ward, method.pooled, _ROUGH * n, method.maxiter).mixture.llf
+    return -2 * llf + np.log(n) * sample.count_parameters(n_groups, method.pooled, frequencies)
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What the upper-tail rule and the profile say about the number of groups."""
+
+    upper_tail: int
+    criteria: dict[int, float]
+
+    @property
+    def ranked(self) -> list[int]:
+        """The numbers that could be fitted, from the lowest criterion up."""
+        fitted = (g for g, value in self.criteria.items() if np.isfinite(value))
+        return sorted(fitted, key=self.criteria.__getitem__)
+
+    @property
+    def finds_groups(self) -> bool:
+        return self.ranked[0] > 1
+
+    @property
+    def preferences(self) -> list[int]:
+        """A collection without distinct groups is still divided, as the tree suggests."""
+        return self.ranked if self.finds_groups else list(range(self.upper_tail, 0, -1))
+
+
+def choose_number(sample: Sample, tree: Floats, method: Method) -> Choice:
+    """Add groups until the last large jump in the likelihood is `_PATIENCE` groups behind."""
+    choice = Choice(upper_tail(tree), {})
+    most = min(max(choice.upper_tail + 2, _ALWAYS_OPEN), distinct_accessions(tree))
+    for n_groups in range(1, most + 1):
+        choice.criteria[n_groups] = criterion(sample, tree, n_groups, method)
+        # With categorical traits, Ward's first cuts may only separate their cells.
+        if n_groups >= max(choice.ranked[0] + _PATIENCE, min(choice.upper_tail + 2, _ALWAYS_OPEN)):
+            break
+    return choice
