@@ -165,7 +165,7 @@ class WardMLM:
 
     def _fit(self, n_groups: Any, method: Method, choice: Choice | None = None) -> WardMLMResults:
         if n_groups is None:
-            choice = choose_number(self._sample, self._tree, method)
+            choice = choice or choose_number(self._sample, self._tree, method)
             for preferred in choice.preferences:
                 with suppress(GroupError):
                     return self._fit(preferred, method, choice)
@@ -283,7 +283,8 @@ class WardMLM:
         Parameters
         ----------
         n_groups : int, optional
-            By default each model has the number that `fit` chooses for it.
+            For both models. By default the number that `fit` chooses under the one with the lower
+            criterion.
         known : array_like, optional
             Known groups, such as races or origins, to measure agreement with.
         start : str
@@ -293,12 +294,18 @@ class WardMLM:
         -------
         CovarianceComparison
         """
+        methods, choice = [_method(covariance, start) for covariance in _COVARIANCES], None
+        if n_groups is None:
+            choices = {m: choose_number(self._sample, self._tree, m) for m in methods}
+            better = min(methods, key=lambda m: choices[m].lowest)
+            choice = choices[better]
+            n_groups = self._fit(None, better, choice).n_groups
         results, failures = {}, {}
-        for covariance in _COVARIANCES:
+        for method in methods:
             try:
-                results[covariance] = self._fit(n_groups, _method(covariance, start))
+                results[method.covariance] = self._fit(n_groups, method, choice)
             except GroupError as error:
-                failures[covariance] = str(error)
+                failures[method.covariance] = str(error)
         if not results:
             raise GroupError(failures["homogeneous"])
         return CovarianceComparison(results, failures, known)

@@ -71,7 +71,8 @@ def criterion(sample: Sample, tree: Floats, n_groups: int, method: Method) -> fl
     else:
         with suppress(GroupError):
             llf = maximise(sample, ward, method.pooled, _ROUGH * n, method.maxiter).mixture.llf
-    return -2 * llf + np.log(n) * sample.count_parameters(n_groups, method.pooled, frequencies)
+    parameters = sample.count_parameters(n_groups, method.pooled, frequencies)
+    return float(-2 * llf + np.log(n) * parameters)
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,11 @@ class Choice:
         """The numbers that could be fitted, from the lowest criterion up."""
         fitted = (g for g, value in self.criteria.items() if np.isfinite(value))
         return sorted(fitted, key=self.criteria.__getitem__)
+
+    @property
+    def lowest(self) -> float:
+        """The best criterion, rounded because with one group both models have the same."""
+        return round(self.criteria[self.ranked[0]], 6)
 
     @property
     def finds_groups(self) -> bool:
