@@ -19,7 +19,7 @@ from sm_combined.clustering import WardMLM
 CONTINUOUS = ["NMSR", "TFWSR", "TFWSS", "SRDM"]
 # The distance of the first two accessions, the mean distance, the top heights, the upper-tail rule.
 TREE = "0.272344 0.337982 11.10231 7.25813 6.39418 4.97206 5"
-# llf, Mahalanobis, Krzanowski, membership, Rand and Jaccard with Ward, then the sizes of the groups.
+# llf, Mahalanobis, Krzanowski, membership, Rand and Jaccard with Ward, then the groups' sizes.
 FITS = {
     ("STRC", 3, "homogeneous"): "-1015.7230 10.446 0.6667 0.9971 0.6629 0.6659 97 68 3",
     ("STRC LNGS", 3, "homogeneous"): "-1191.3459 0.2683 1.0000 1.0000 1.0000 1.0000 66 58 44",

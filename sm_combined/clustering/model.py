@@ -113,8 +113,8 @@ class WardMLM:
         if self.nobs > _positive_whole("max_accessions", max_accessions):
             raise DataError(
                 f"The tree of {self.nobs:,} accessions needs {tree.gigabytes(self.nobs):,.1f} GB "
-                f"of memory, and the limit is {max_accessions:,} accessions. Fit a random sample and "
-                "classify the rest with predict(), or raise max_accessions if the memory is there."
+                f"of memory, and the limit is {max_accessions:,} accessions. Fit a random sample "
+                "and classify the rest with predict(), or raise max_accessions."
             )
         self._sample = Sample.of(traits)
         self._gower = tree.Gower.of(traits, read_weights(weights, traits.names))
@@ -188,7 +188,7 @@ class WardMLM:
         ----------
         n_groups : int, optional
             By default the number at the last large jump of the likelihood, judged by BIC. If there
-            is no such jump, it is the number of the upper-tail rule.
+            is no such jump, it is the number of the upper-tail rule, up to 12.
         covariance : {"homogeneous", "heterogeneous"}
             One covariance matrix of the continuous traits for all groups, or one for each.
         start : {"smoothed", "ward"}

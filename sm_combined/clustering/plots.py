@@ -59,9 +59,8 @@ def profile(values: pd.Series, fitted: int, upper_tail: int, ax: Axes | None) ->
     """One column of the profile, with the number fitted and that of the upper-tail rule."""
     figure, ax = axes(ax)
     ax.plot(values.index, values.to_numpy(), marker="o")
+    limits = ax.get_xlim()  # a line far outside the profile would squeeze it against one side
     ax.axvline(fitted, color="C1", linestyle="--", label=f"This fit: {fitted}")
-    # A rule far outside the profile would squeeze it against one side.
-    limits = ax.get_xlim()
     ax.axvline(upper_tail, color="0.3", linestyle=":", label=f"Upper-tail rule: {upper_tail}")
     ax.set(xlim=limits, xlabel="Number of groups", ylabel=PROFILE_TITLES[values.name])
     ax.locator_params(axis="x", integer=True)

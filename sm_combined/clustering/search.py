@@ -14,7 +14,9 @@ from sm_combined.clustering.tree import cut, distinct_accessions, upper_tail
 
 _ROUGH = 1e-5  # a gain in log-likelihood, for each accession, that cannot change the choice
 _PATIENCE = 3
-_ALWAYS_OPEN = 12
+# The upper-tail rule grows with the collection, to dozens of groups in 10,000 accessions of noise.
+_MOST_BY_TREE = 12
+_MOST_GROUPS = 30
 
 
 @dataclass(frozen=True)
@@ -100,16 +102,19 @@ class Choice:
     @property
     def preferences(self) -> list[int]:
         """A collection without distinct groups is still divided, as the tree suggests."""
-        return self.ranked if self.finds_groups else list(range(self.upper_tail, 0, -1))
+        if self.finds_groups:
+            return self.ranked
+        return list(range(min(self.upper_tail, _MOST_BY_TREE), 0, -1))
 
 
 def choose_number(sample: Sample, tree: Floats, method: Method) -> Choice:
-    """Add groups until the last large jump in the likelihood is `_PATIENCE` groups behind."""
+    """Add groups until both the upper-tail rule and the likelihood's last large jump are behind."""
     choice = Choice(upper_tail(tree), {})
-    most = min(max(choice.upper_tail + 2, _ALWAYS_OPEN), distinct_accessions(tree))
-    for n_groups in range(1, most + 1):
+    least = min(choice.upper_tail + 2, _MOST_BY_TREE)
+    # The likelihood is unbounded as the groups use up the degrees of freedom of the covariance.
+    affordable = max((sample.cells.size - len(sample.white)) // 4, 2)
+    for n_groups in range(1, min(_MOST_GROUPS, affordable, distinct_accessions(tree)) + 1):
         choice.criteria[n_groups] = criterion(sample, tree, n_groups, method)
-        # With categorical traits, Ward's first cuts may only separate their cells.
-        if n_groups >= max(choice.ranked[0] + _PATIENCE, min(choice.upper_tail + 2, _ALWAYS_OPEN)):
+        if n_groups >= max(choice.ranked[0] + _PATIENCE, least):
             break
     return choice

@@ -53,8 +53,11 @@ def _log_independent(sample: Sample, weights: Floats, new_codes: Ints | None = N
     log_q = np.zeros((len(weights), len(codes)))
     for known, asked in zip(sample.traits.codes.T, codes.T, strict=True):
         counts = totals(weights, known) + _PSEUDO_COUNT
-        share = (counts.take(asked, axis=1) - own) / (sizes + _PSEUDO_COUNT * counts.shape[1])
-        log_q += np.log(share) * (asked >= 0)
+        share = counts.take(asked, axis=1)
+        share -= own
+        share /= sizes + _PSEUDO_COUNT * counts.shape[1]
+        share[:, asked < 0] = 1
+        log_q += np.log(share, out=share)
     return log_q
 
 

@@ -59,11 +59,23 @@ def _column(data: pd.DataFrame, name: Any) -> pd.Series:
     return column_of(data, name)
 
 
+def _measurements(series: pd.Series) -> Floats:
+    try:
+        return as_numbers(series)
+    except DataError:
+        words = series.dropna().astype(str)
+        if words.str.contains(r"\d|^\W*$").any():
+            raise
+    raise DataError(
+        f"Trait {series.name!r} holds words ({listing(words.unique())}): list it as categorical."
+    )
+
+
 def _complete_rows(
     data: pd.DataFrame, continuous: list[Any], categorical: list[Any], advice: str | None
 ) -> tuple[pd.Index, Floats, list[Labels]]:
     """Incomplete rows are refused with this advice, or dropped if there is none."""
-    numbers = [as_numbers(_column(data, name)) for name in continuous]
+    numbers = [_measurements(_column(data, name)) for name in continuous]
     labels = [as_labels(_column(data, name)) for name in categorical]
     names = [*continuous, *categorical]
     gaps = np.array([*map(is_missing, numbers), *map(is_missing, labels)])
