@@ -115,7 +115,9 @@ def test_a_group_too_small_for_its_covariance_is_named(data):
     with pytest.raises(DataError, match=r"group 2 \(accessions 4, 9\).*needs 4.*homogeneous"):
         model.fit(3, "heterogeneous")
     assert model.fit(3).labels.eq(2).tolist() == data.index.isin([4, 9]).tolist()
-    assert model.fit(covariance="heterogeneous").sizes.min() >= 4
+    with pytest.raises(DataError, match="accessions 4, 9"):
+        model.fit(covariance="heterogeneous")
+    assert model.compare().best == "homogeneous"
 
 
 def test_a_trait_that_is_constant_within_groups_is_named(data):

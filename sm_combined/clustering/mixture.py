@@ -194,6 +194,7 @@ class Maximum:
     mixture: Mixture
     steps: int
     converged: bool
+    is_smoothed: bool = False
 
 
 def _step(sample: Sample, weights: Floats, pooled: bool) -> Mixture:

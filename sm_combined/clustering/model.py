@@ -166,7 +166,8 @@ class WardMLM:
     def _fit(self, n_groups: Any, method: Method, choice: Choice | None = None) -> WardMLMResults:
         if n_groups is None:
             choice = choice or choose_number(self._sample, self._tree, method)
-            for preferred in choice.preferences:
+            *better, n_groups = choice.preferences
+            for preferred in better:
                 with suppress(GroupError):
                     return self._fit(preferred, method, choice)
         n_groups = self._count(n_groups)

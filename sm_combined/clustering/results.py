@@ -59,6 +59,7 @@ class WardMLMResults:
         self.covariance, self.start = method.covariance, method.start
         self.converged, self.n_iter = maximum.converged, maximum.steps
         self._sample = sample = model._sample
+        self._fell_back = method.smooths(sample) and not maximum.is_smoothed
         self._traits, weights = sample.traits, maximum.mixture.weights
         self.n_groups = g = len(weights)
         self._groups = pd.RangeIndex(g, name="group")

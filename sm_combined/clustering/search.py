@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -37,7 +37,7 @@ class Method:
 
 
 def fit_groups(sample: Sample, tree: Floats, n_groups: int, method: Method) -> Maximum:
-    """EM from the best smoothed start, or from Ward's groups if that fails or ends lower.
+    """EM from the best smoothed start, or from Ward's groups if it fails or ends lower.
 
     Where most cells are rare, the likelihood is blind to the categorical traits and cannot judge.
     """
@@ -48,7 +48,7 @@ def fit_groups(sample: Sample, tree: Floats, n_groups: int, method: Method) -> M
     ward, smoothed = indicators(cut(tree, n_groups), n_groups), None
     for state in smoothed_starts(sample, ward, method.pooled) if method.smooths(sample) else []:
         with suppress(GroupError):
-            smoothed = run(starting_weights(sample, state))
+            smoothed = replace(run(starting_weights(sample, state)), is_smoothed=True)
             break
     if smoothed is None:
         return run(ward)
@@ -103,8 +103,8 @@ class Choice:
     def preferences(self) -> list[int]:
         """A collection without distinct groups is still divided, as the tree suggests."""
         if self.finds_groups:
-            return self.ranked
-        return list(range(min(self.upper_tail, _MOST_BY_TREE), 0, -1))
+            return [g for g in self.ranked if g > 1]
+        return list(range(min(self.upper_tail, _MOST_BY_TREE), 1, -1)) or [1]
 
 
 def choose_number(sample: Sample, tree: Floats, method: Method) -> Choice:

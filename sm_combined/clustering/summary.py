@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
 
+from sm_combined.errors import listing
 from sm_combined.results.text import Panel, Report, number
 
 DOUBTFUL = 0.75
@@ -98,8 +100,9 @@ def _choice_note(result: Any) -> str:
             "The likelihood shows no distinct groups, so these only divide the collection. The "
             f"upper-tail rule gives {choice.upper_tail}."
         )
-    if result.n_groups != choice.preferences[0]:
-        note += f" {choice.preferences[0]} groups could not be fitted."
+    passed_over = takewhile(lambda g: g != result.n_groups, choice.preferences)
+    if failed := sorted({*passed_over, *choice.criteria.keys() - choice.ranked}):
+        note += f" There is no fit with {listing(failed)} groups: model.profile() says why."
     return note
 
 
@@ -108,6 +111,8 @@ def notes(result: Any) -> list[str]:
     found = [] if result.converged else [f"EM did not converge in {result.n_iter} steps."]
     if result._choice is not None:
         found.append(_choice_note(result))
+    if result._fell_back:
+        found.append("The smoothed start failed or ended lower, so EM ran from Ward's groups.")
     if result._shares_no_cell:
         found.append(
             "No combination of categories is in two groups, so every membership is 1 by "
@@ -123,6 +128,7 @@ def notes(result: Any) -> list[str]:
 
 def summarise(result: Any) -> Report:
     """The statistics, then a column for each group."""
-    legend = ["Standard deviations are in brackets."] * (result.covariance == "heterogeneous")
+    has_brackets = result.covariance == "heterogeneous" and bool(result._traits.continuous)
+    legend = ["Standard deviations are in brackets."] * has_brackets
     panels = [_overview(result), *_profile_panels(result)]
     return Report("Ward-MLM classification", panels, [*legend, *notes(result)])
