@@ -196,9 +196,8 @@ def test_the_profile_holds_the_fits_and_says_where_there_is_none():
     assert table.jump[2] == pytest.approx(2 * (table.llf[2] - one_normal))
     assert np.isnan(table.llf[12])
     assert "needs 4" in table.note[12]
-    assert "There is no fit with" in " ".join(
-        str(model.fit(None, "heterogeneous").summary()).split()
-    )
+    chosen = model_of(data[:24]).fit(None, "heterogeneous")
+    assert "There is no fit with" in " ".join(str(chosen.summary()).split())
 
 
 def test_units_and_the_order_of_rows_do_not_matter():

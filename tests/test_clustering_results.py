@@ -5,7 +5,6 @@ import pickle
 from itertools import combinations
 
 import numpy as np
-import pandas as pd
 import pytest
 from clustering_data import collection, model_of
 from matplotlib.figure import Figure
