@@ -1,11 +1,18 @@
-"""Small data sets for examples: three real ones, and two synthetic stand-ins for the thesis's."""
+"""Small data sets for examples: three real ones, and three synthetic ones."""
 
 from importlib.resources import files
 
 import numpy as np
 import pandas as pd
 
-__all__ = ["load_cattle", "load_epilepsy", "load_kidney", "load_maize", "load_orobanche"]
+__all__ = [
+    "load_cattle",
+    "load_epilepsy",
+    "load_field_trial",
+    "load_kidney",
+    "load_maize",
+    "load_orobanche",
+]
 
 
 def _read(name: str, synthetic: bool) -> pd.DataFrame:
@@ -112,5 +119,35 @@ def load_cattle(seed: int = 0) -> pd.DataFrame:
     hazard = rng.exponential(size=sire.size) / rng.gamma(1.52, 1 / 1.52, sire.size)
     months = np.exp((np.log(hazard) - eta) / 37.88)
     data = pd.DataFrame({"sire": sire + 1, "sex": sex, "year": 1997 - earlier, "t160": months})
+    data.attrs["synthetic"] = True
+    return data
+
+
+def load_field_trial(seed: int = 0) -> pd.DataFrame:
+    """Synthetic counts from a variety trial: 60 genotypes in three blocks at each of three sites.
+
+    Parameters
+    ----------
+    seed : int
+        Each seed gives another trial.
+
+    Returns
+    -------
+    DataFrame
+        A row for each plot: ``site``, ``block``, ``genotype``, the ``plants`` that were counted,
+        and their totals of ``pods`` and ``branches``. For pods, the log mean has the variances 0.09
+        between genotypes and 0.02 between a genotype's sites, and the gamma variance is 0.08.
+    """
+    rng = np.random.default_rng(seed)
+    site, block, genotype = np.indices((3, 3, 60)).reshape(3, -1)
+    data = pd.DataFrame({"site": np.array(["coast", "hills", "plain"])[site], "block": block + 1})
+    data["genotype"] = [f"G{number + 1:02d}" for number in genotype]
+    data["plants"] = rng.integers(3, 7, site.size)
+    for trait, level, spread in (("pods", 1.6, 0.3), ("branches", 0.7, 0.15)):
+        eta = level + np.array([0.1, -0.3, 0.2])[site] + rng.normal(0, 0.08, (3, 3))[site, block]
+        eta += (
+            rng.normal(0, spread, 60)[genotype] + rng.normal(0, 0.02**0.5, (3, 60))[site, genotype]
+        )
+        data[trait] = rng.poisson(data["plants"] * np.exp(eta) * rng.gamma(12.5, 0.08, site.size))
     data.attrs["synthetic"] = True
     return data

@@ -47,10 +47,10 @@ def empirical_survival(lower: Floats, upper: Floats, entry: Floats) -> tuple[Flo
 
 
 def _limits(
-    rng: np.random.Generator, times: Floats, is_limit: Bools, entry: Floats | None
+    rng: np.random.Generator, times: Floats, is_limit: Bools, curve: tuple[Floats, Floats]
 ) -> Floats:
-    """Each row's own limit, or one drawn from those at or beyond its time; infinite if none is."""
-    steps, lasting = kaplan_meier(times, is_limit, entry)
+    """Each row's own limit, or one from the curve at or beyond its time; infinite if none is."""
+    steps, lasting = curve
     level = rng.random(times.size) * np.append(1, lasting)[np.searchsorted(steps, times)]
     drawn = np.append(steps, np.inf)[np.searchsorted(-lasting, -level, side="right")]
     return np.where(is_limit, times, drawn)
@@ -64,7 +64,7 @@ def censor(
     recorded, between = np.where(right, lower, upper), ~(right | left | exact)
     if not (exact | between).any():  # each row was looked at once
         return np.where(new > recorded, recorded, entry), np.where(new > recorded, np.inf, recorded)
-    end = _limits(rng, recorded, right, entry)
+    end = _limits(rng, recorded, right, kaplan_meier((lower + recorded) / 2, right, entry))
     low, high = new, new
     if between.any():
         # A row that lasted to its limit says nothing of its visits, and borrows another's.
@@ -74,6 +74,6 @@ def censor(
         before = np.where(visits - spacing > entry + 1e-9 * spacing, visits - spacing, entry)
         low, high = np.where(exact[like], new, [before, np.minimum(visits, end)])
     elif left.any():
-        floor = -_limits(rng, -recorded, left, None)
+        floor = -_limits(rng, -recorded, left, kaplan_meier(-recorded, left))
         low, high = np.where(new < floor, [entry, floor], new)
     return np.where(new > end, end, low), np.where(new > end, np.inf, high)

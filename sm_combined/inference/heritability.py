@@ -67,18 +67,25 @@ def _fisher(correlation: Floats, size: float) -> Floats:
     return np.log1p((size - 1) * correlation) - np.log1p(-correlation)
 
 
-def _quantiles_of_z(fit: Fit, term: RandomTerm, alpha: float) -> Floats:
-    """How many standard errors from its estimate the limits of Fisher's z lie.
+def _errors_of_z(fit: Fit, term: RandomTerm, alpha: float) -> tuple[Floats, float, int]:
+    """In a balanced normal design: the limits of Fisher's z less its estimate, and its error.
 
-    In a balanced normal design, the estimate is off by the log of an F variable, which is skewed,
-    and by maximum likelihood it is too low as well. These limits are exact there.
+    The estimate is off by the log of an F variable, which is skewed, and by maximum likelihood it
+    is too low as well. The last value is the divisor of the sum of squares between groups.
     """
     between, within = term.df, max(fit.problem.n_rows - term.n_recorded, term.df)
     divisor = between if fit.problem.criterion.startswith("r") else term.n_recorded
-    ratios = (
-        special.fdtri(between, within, np.array([1 - alpha / 2, alpha / 2])) * between / divisor
-    )
-    return -np.log(ratios) / np.sqrt(2 / divisor + 2 / within)
+    ratios = special.fdtri(between, within, np.array([1 - alpha / 2, alpha / 2]))
+    return -np.log(ratios * between / divisor), np.sqrt(2 / divisor + 2 / within), divisor
+
+
+def _level_at_zero(fit: Fit, term: RandomTerm, alpha: float) -> float:
+    """The level at which a profile from zero ends where the limit of a tiny estimate does."""
+    (_, reach), error, divisor = _errors_of_z(fit, term, alpha)
+    within = 2 / (error**2 - 2 / divisor)
+    share = divisor / (divisor + within)
+    deviance = divisor * reach + (divisor + within) * np.log1p(share * np.expm1(-reach))
+    return float(special.chdtrc(1, deviance))
 
 
 @dataclass(frozen=True)
@@ -167,7 +174,8 @@ class RatioEstimate:
         by_delta = _fisher(share, size), se * size / ((1 + (size - 1) * share) * (1 - share))
         jackknifed = self._jackknifed(size)
         z, spread = jackknifed or by_delta
-        quantiles = [-critical, critical] if jackknifed else _quantiles_of_z(fit, term, alpha)
+        reach, error, _ = _errors_of_z(fit, term, alpha)
+        quantiles = [-critical, critical] if jackknifed else reach / error
         odds = np.exp(np.minimum(z + np.outer(quantiles, spread), 500))
         ends = (odds - 1) / (odds + size - 1)
         if term.relationship:  # relatives inform the ratio, not groups, so z is not the scale
@@ -175,7 +183,8 @@ class RatioEstimate:
         lower, upper = np.clip(ends, 0 if term.covariance.is_bounded else -1, 1)
         if (stuck := np.isnan(self.se)).any():
             zeros = np.flatnonzero(fit.coordinates.is_bounded & (fit.params == 0))
-            points = [profile_end(fit, int(position), alpha) for position in zeros]
+            level = _level_at_zero(fit, term, alpha)
+            points = [profile_end(fit, int(position), level) for position in zeros]
             ends = np.array([share, *(1 + 0 * share if p is None else self._at(p) for p in points)])
             lower[stuck], upper[stuck] = ends.min(axis=0)[stuck], ends.max(axis=0)[stuck]
         return self._in_range(np.array([lower, upper]))

@@ -77,7 +77,7 @@ class _Builder:
         return model
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # Dask hashes its tasks
 class _Job:
     model: type[CombinedModel]
     data: pd.DataFrame

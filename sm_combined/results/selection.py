@@ -19,6 +19,7 @@ from sm_combined.inference.prediction import RowEstimate
 from sm_combined.labels import match_labels
 from sm_combined.results.genetics import Genetics
 from sm_combined.results.prediction import Prediction, choose, row_estimate
+from sm_combined.results.tables import reliability
 
 
 def _for_each_level(rows: Rows, position: int, levels: pd.Index) -> Rows:
@@ -71,14 +72,11 @@ class Selection(Genetics):
         rows = replace(values.rows, exog=0 * values.rows.exog)
         return RowEstimate(self._fit, rows, lambda eta, s, shapes: eta, values.known).se() ** 2
 
-    def _reliabilities(self, values: RowEstimate) -> tuple[Floats, Floats]:
-        """Of each level's effect at these rows, and that effect's variance."""
-        fit, (position,), rows = self._fit, values.known, values.rows
-        term, errors = fit.design.terms[position], self._effect_errors(values)
-        variances = fit.variances(rows, in_base=True)[position]
-        variances = variances * (term.relationship.diagonal if term.relationship else 1)
-        unexplained = np.divide(errors, variances, np.ones(errors.size), where=variances > 0)
-        return 1 - unexplained.clip(0, 1), variances
+    def _effect_variances(self, values: RowEstimate) -> Floats:
+        """The variance of each level's effect at these rows, before the data."""
+        related = self._fit.design.terms[values.known[0]].relationship
+        variances = self._fit.variances(values.rows, in_base=True)[values.known[0]]
+        return variances * (related.diagonal if related else 1)
 
     def ranking(
         self,
@@ -118,7 +116,10 @@ class Selection(Genetics):
         columns = {"rank": pd.Series(-merit).rank(method="min").to_numpy(int)}
         columns |= {"estimate": found.predicted, "se": found.se}
         columns |= dict(zip(("lower", "upper"), found.conf_int(alpha=alpha).T, strict=True))
-        columns |= {"blup": values.effects, "reliability": self._reliabilities(values)[0]}
+        columns |= {
+            "blup": values.effects,
+            "reliability": reliability(self._effect_errors(values), self._effect_variances(values)),
+        }
         table = pd.DataFrame(columns | {"records": random.sizes}, values.rows.index)
         return table.iloc[np.argsort(-merit, kind="stable")]
 
@@ -180,11 +181,9 @@ class Selection(Genetics):
         means = replace(
             values, quantity=lambda eta, s, shapes: values.quantity(eta, s + spread, shapes)
         ).estimate
-        reliabilities, variances = (part[pool] for part in self._reliabilities(values))
-        intensity, accuracy = (
-            normal_scores(pool.size)[-count:].mean(),
-            np.sqrt(reliabilities.mean()),
-        )
+        variance = self._effect_variances(values)[pool].mean()
+        accuracy = np.sqrt(max(1 - spread[pool].mean() / variance, 0)) if variance else 0.0
+        intensity = normal_scores(pool.size)[-count:].mean()
         gain, on_link = (x[kept].mean() - x[pool].mean() for x in (means, values.effects))
         return pd.Series(
             {
@@ -197,9 +196,7 @@ class Selection(Genetics):
                 "gain_link": on_link,
                 "intensity": intensity,
                 "accuracy": accuracy,
-                "breeders_equation": np.copysign(
-                    intensity * accuracy * np.sqrt(variances.mean()), on_link
-                ),
+                "breeders_equation": np.copysign(intensity * accuracy * np.sqrt(variance), on_link),
             },
             name=random.name,
         )
