@@ -168,10 +168,16 @@ def test_new_times_are_censored_as_the_old_ones_were():
         assert ((new.lower <= t) & (t <= new.upper)).all()
         assert new.tally().keys() == fresh.tally().keys()
         assert_allclose(list(new.tally().values()), list(fresh.tally().values()), atol=300)
-        steps, lasting = empirical_survival(*old.as_matrix().T)
-        assert_allclose(
-            lasting[np.searchsorted(steps, [0.7, 1.5])], np.exp([-0.7, -1.5]), atol=0.03
-        )
+
+
+def test_turnbulls_estimate_of_current_status_is_isotonic_regression():
+    rng = np.random.default_rng(0)
+    t, look = rng.exponential(size=300), np.sort(rng.uniform(0.1, 3, 300))
+    steps, lasting = empirical_survival(
+        np.where(t > look, look, 0), np.where(t > look, np.inf, look), 0 * t
+    )
+    exact = 1 - optimize.isotonic_regression(1.0 * (t <= look)).x
+    assert_allclose(lasting, exact[np.searchsorted(look, steps)], atol=5e-3)
 
 
 def test_quantile_residuals_are_normal_under_the_model(times, herd):

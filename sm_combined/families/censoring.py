@@ -34,7 +34,7 @@ def empirical_survival(lower: Floats, upper: Floats, entry: Floats) -> tuple[Flo
     stop, size = np.searchsorted(steps, upper) + 1, steps.size + 1  # the last place is "never"
     entered = np.cumsum(np.bincount(np.searchsorted(steps, entry, "right"), minlength=size))
     hazard = 1 / np.arange(size, 0, -1)
-    for _ in range(500):
+    for _ in range(int(np.clip(3e7 / lower.size, 200, 5000))):  # enough for a picture
         lasting = np.cumprod(np.append(1, 1 - hazard.clip(0, 1 - 1e-9)))
         lasting[-1] = 0
         weights = 1 / (lasting[first] - lasting[stop]).clip(1e-300)

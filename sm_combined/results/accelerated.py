@@ -43,7 +43,8 @@ def accelerated_table(fit: Fit, df: Floats, alpha: float) -> pd.DataFrame:
     table[["lower", "upper"]] = limits * np.where(params == 0, abs(factors), 1)[:, None]
     table.loc[coordinates.is_bounded, "p"] /= 2
     with np.errstate(over="ignore"):
-        return table.assign(time_ratio=np.exp(table["estimate"][coordinates.fixed]))
+        slopes = table["estimate"][coordinates.fixed].drop(["Intercept", "const"], errors="ignore")
+        return table.assign(time_ratio=np.exp(slopes))
 
 
 def accelerated_effects(fit: Fit, position: int) -> Effects:

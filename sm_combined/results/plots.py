@@ -62,7 +62,8 @@ class Plots(Selection):
         choose("scale", scale, ("observed", "link"))
         table = self.ranking(term, best, alpha=alpha, **options)
         middle, lower, upper = table.estimate, table.lower, table.upper
-        label = f"Predicted {self._fit.design.response_name}"
+        response = self._fit.design.response_name
+        label = f"Predicted {response if len(response) < 16 else options.get('which', 'mean')}"
         if scale == "link":
             values = self._genotypes(term, options.get("at"), "linear", None, None)
             errors = pd.Series(np.sqrt(self._effect_errors(values)), values.rows.index)[table.index]
@@ -81,7 +82,7 @@ class Plots(Selection):
             ax.set_xticks(places, map(literal, table.index), rotation=90, fontsize=size)
         ax.set(
             xlabel=name if is_named else f"Rank of {name}",
-            ylabel=f"{literal(label)}, with {1 - alpha:.0%} limits",
+            ylabel=literal(label),
         )
         return figure
 
@@ -137,7 +138,7 @@ class Plots(Selection):
             ax.plot(x, found.estimate)
         ax.set_ylim(bottom=min(found.lower.min(), 0))
         ax.set_xlabel(literal(against or f"Mean of {fit.design.response_name}"))
-        ax.set_ylabel(f"Heritability ({ratio.definition}), with {1 - alpha:.0%} limits")
+        ax.set_ylabel(f"Heritability ({ratio.definition})")
         return figure
 
     def plot_variance_shares(self, definition: str = "latent", *, ax: Any = None) -> Any:

@@ -1,0 +1,21 @@
+"""Run the pages that save figures, and keep those figures: python docs/make_figures.py."""
+
+import contextlib
+import re
+import shutil
+import tempfile
+from pathlib import Path
+
+import matplotlib
+
+matplotlib.use("agg")
+matplotlib.rcParams["savefig.dpi"] = 80
+DOCS = Path(__file__).resolve().parent
+
+with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+    for page in DOCS.glob("*.md"):
+        code = "".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+        if "savefig" in code:
+            exec(code, {})
+    for figure in Path().glob("*.png"):
+        shutil.copy(figure, DOCS / "figures")
