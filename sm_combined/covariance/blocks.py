@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from sm_combined.arrays import Floats
+from sm_combined.arrays import Bools, Floats
 from sm_combined.linalg.whitening import invert_triangular, triangular_factor
 
 
@@ -70,6 +70,49 @@ class BlockCovariance:
     def matrix(self, entries: Floats) -> Floats:
         """The covariance of the effects, in the units of the data."""
         return self.whiten @ self.whitened(entries) @ self.whiten.T
+
+    def reported(self, entries: Floats) -> Floats:
+        """The parameters that users see: the variances and covariances."""
+        return self.matrix(entries)[self.rows, self.columns]
+
+    def names(self, term: str, effects: Sequence[str]) -> list[str]:
+        """``var(g)`` for an intercept, ``var(g, x)`` for a slope, ``cov(g, Intercept, x)``."""
+
+        def name(row: int, column: int) -> str:
+            if row != column:
+                return f"cov({term}, {effects[column]}, {effects[row]})"
+            return f"var({term})" if effects[row] == "Intercept" else f"var({term}, {effects[row]})"
+
+        return list(map(name, self.rows, self.columns))
+
+    def variances(self, design: Floats, entries: Floats) -> Floats:
+        """The variance that the effects give each row of a design."""
+        z = np.dot(design, self.whiten)
+        return np.einsum("ij,ij->i", np.dot(z, self.whitened(entries)), z)
+
+    def is_off_knots(self, design: Floats) -> bool:
+        """Whether some rows are at times of a process that its effects do not determine."""
+        return False
+
+    def step_scales(self, unit: float) -> Floats:
+        """The least that counts as a long step in each entry, for effects of about this size."""
+        return np.full(self.rows.size, (0.5 * unit) ** (1 if self.is_bounded else 2))
+
+    def on_boundary(self, entries: Floats) -> Bools:
+        """The reported parameters that sit on the edge of their range."""
+        vanishes = self.matrix(entries).diagonal() == 0
+        perfect = (self.factor(entries).diagonal() == 0)[self.rows] & ~self.is_variance
+        return vanishes[self.rows] | vanishes[self.columns] | perfect
+
+    def idle(self, zero: Bools, negligible: Bools) -> Bools:
+        """The entries to hold at zero along with these: the negligible ones below a zero pivot."""
+        return negligible & zero[self.is_variance][self.columns]
+
+    def approximate(self, matrix: Floats) -> Floats:
+        """Entries whose covariance is like this positive definite one."""
+        entries = self.entries(matrix[self.rows, self.columns])
+        assert entries is not None
+        return entries
 
     def is_valid(self, entries: Floats) -> bool:
         """Whether there are normal effects with this covariance."""

@@ -26,6 +26,14 @@ _TOKEN = re.compile(
 )
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _BAR_HELP = "Write a random term in brackets of its own and add it: y ~ x + (1 + x|group)."
+#: The covariance structures over time, with their options and defaults.
+STRUCTURES: dict[str, dict[str, Any]] = {
+    "us": {},
+    "ar1": {"heterogeneous": False},
+    "rr": {"degree": 2},
+    "sad": {"order": 1, "degree": 2},
+    "cp": {"degree": 1, "stationary": True},
+}
 
 #: How a formula uses a variable: bare or in arithmetic, inside ``C()``, or compared to a label.
 Role = Literal["value", "factor", "label"]
@@ -38,12 +46,42 @@ class _Token(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Structure:
+    """The covariance over the column ``time`` that a term such as ``sad(t|g, order=2)`` asks for."""
+
+    kind: str
+    time: str
+    grouping: str
+    degree: int = 0
+    order: int = 0
+    stationary: bool = True
+    heterogeneous: bool = False
+
+    @property
+    def label(self) -> str:
+        """A short name, such as ``SAD(2)``."""
+        if self.kind == "ar1":
+            return "ARH(1)" if self.heterogeneous else "AR(1)"
+        details = {
+            "us": "",
+            "rr": f"({self.degree})",
+            "sad": f"({self.order}{f', degree {self.degree}' * (self.degree != 2)})",
+            "cp": f"({self.degree}{', non-stationary' * (not self.stationary)})",
+        }
+        return self.kind.upper() + details[self.kind]
+
+    def __str__(self) -> str:
+        return f"{self.kind}({self.time}|{self.grouping})"
+
+
+@dataclass(frozen=True)
 class Bar:
     """One ``(effects | grouping)``; ``grouping`` holds the columns that are crossed."""
 
     effects: str
     grouping: tuple[str, ...]
     independent: bool = False
+    structure: Structure | None = None
 
 
 @dataclass(frozen=True)
@@ -150,8 +188,51 @@ def _groupings(text: str, term: str) -> Iterator[tuple[str, ...]]:
         yield tuple(dict.fromkeys(names))
 
 
+def _options(kind: str, arguments: list[str], term: str) -> dict[str, Any]:
+    """A structure's options, given in order or by name."""
+    options = dict(STRUCTURES[kind])
+    for position, argument in enumerate(arguments):
+        *named, text = (side for _, side in _split(argument, "="))
+        name = "=".join(named) or [*options, ""][min(position, len(options))]
+        if name not in options:
+            takes = " and ".join(f"{option}=" for option in options) or "no options"
+            raise FormulaError(f"In {term!r}, {argument!r} is not understood: {kind} takes {takes}.")
+        least, is_flag = int(name == "order"), isinstance(options[name], bool)
+        if is_flag and text.lower() in ("true", "false"):
+            options[name] = text.lower() == "true"
+        elif not is_flag and text.isdecimal() and int(text) >= least:
+            options[name] = int(text)
+        else:
+            need = "True or False" if is_flag else f"written as a whole number from {least} up"
+            raise FormulaError(f"In {term!r}, {name} must be {need}, not {text!r}.")
+    return options
+
+
+def _structured_bars(kind: str, inside: str, term: str) -> list[Bar] | None:
+    """The terms of ``kind(time|grouping, options)``; None if it is some other function."""
+    first, *arguments = (piece for _, piece in _split(inside, ","))
+    sides = _split(first, "|", "||")
+    if len(sides) == 1:
+        return None
+    tokens = _solid(_inside(sides[0][1], "C") or sides[0][1])
+    is_column = len(tokens) == 1 and tokens[0].kind in ("name", "quoted")
+    if len(sides) > 2 or sides[1][0] != "|" or not is_column:
+        raise FormulaError(
+            f"{term!r} needs the name of one column, one bar and a grouping, as in "
+            f"{kind}(day|animal). Compute a transformed time before the fit."
+        )
+    options, time = _options(kind, arguments, term), _unquote(tokens[0])
+    return [
+        Bar(sides[0][1], names, structure=Structure(kind, time, ":".join(names), **options))
+        for names in _groupings(sides[1][1], term)
+    ]
+
+
 def _bars(term: str) -> list[Bar] | None:
     """The random terms that this term stands for; None if it is not one."""
+    kind = term.partition("(")[0].strip()
+    if kind in STRUCTURES and (inside := _inside(term, kind)):
+        return _structured_bars(kind, inside, term)
     sides = _split(_inside(term) or "", "|", "||")
     if len(sides) == 1:
         return None

@@ -38,6 +38,7 @@ from sm_combined.design.frame import (
 )
 from sm_combined.design.matrices import Encoding
 from sm_combined.design.terms import cross
+from sm_combined.design.trajectories import TimeAxis
 from sm_combined.errors import DataError, FormulaError, listing
 
 
@@ -73,7 +74,7 @@ class TermEncoding:
     """The bars of one random term, and the order of their columns."""
 
     grouping: tuple[str, ...]
-    bars: tuple[Encoding, ...]
+    bars: tuple[Encoding | TimeAxis, ...]
     order: list[int]
 
     def matrix(self, frame: Frame) -> Floats:
@@ -98,13 +99,13 @@ class FormulaEncoder(Encoder):
     def fitted_table(self) -> pd.DataFrame:
         return self.fitted.table
 
-    def _column(self, name: str, data: pd.DataFrame) -> Column:
+    def _column(self, name: str, data: pd.DataFrame, is_coded: bool = True) -> Column:
         series, fitted = column_of(data, name), self.fitted.columns[name]
         if isinstance(fitted, Labels):
             levels = fitted.levels
         elif fitted.dtype == bool:
             return self._flags(series)
-        elif name in self.coded_numbers:
+        elif is_coded and name in self.coded_numbers:
             levels = np.unique(fitted).tolist()
         else:
             return as_numbers(series)
@@ -172,11 +173,15 @@ class FormulaEncoder(Encoder):
             )
         data, random = as_frame(new.exog), self.random[: len(design.terms)]
         offsets = self.source.formula.offsets if new.with_offset else ()
-        pieces = [self.fixed.text, *offsets, *(bar.text for term in random for bar in term.bars)]
+        # The variances along a trajectory can be had from its times alone.
+        with_fixed = new.with_fixed or not any(term.axis for term in design.terms)
+        pieces = [self.fixed.text] if with_fixed else []
+        pieces += [*offsets, *(bar.text for term in random for bar in term.bars)]
         wanted = {n: self.submodels[n] for n in new.submodels if n in design.submodels}
         pieces += [encoding.text for encoding in wanted.values()]
         columns = {
-            name: self._column(name, data) for name in variables_in(pieces, self.fitted.columns)
+            name: self._column(name, data, with_fixed)
+            for name in variables_in(pieces, self.fitted.columns)
         }
         groups = {}
         grouped = [term for t, term in enumerate(random) if new.needs_groups(t)]
@@ -202,7 +207,7 @@ class FormulaEncoder(Encoder):
             name: design.submodels[name].encode(encoding.matrix(frame), frame.index)
             for name, encoding in wanted.items()
         }
-        exog = self.fixed.matrix(frame)
+        exog = self.fixed.matrix(frame) if with_fixed else np.zeros((offset.size, len(self.fixed.names)))
         return Rows(data.index, complete, exog, offset, designs, tuple(codes), matrices)
 
     def trials(self, data: Any) -> Any:

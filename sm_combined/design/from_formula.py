@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from sm_combined.arrays import Bools, Floats
 from sm_combined.covariance.relationship import Relationship
@@ -33,6 +34,7 @@ from sm_combined.design.frame import (
     column_of,
     find_variables,
     read_column,
+    unknown_column,
 )
 from sm_combined.design.matrices import Encoding, encode
 from sm_combined.design.response import (
@@ -51,8 +53,10 @@ from sm_combined.design.terms import (
     require_independent,
     unknown_as_missing,
 )
+from sm_combined.design.trajectories import time_axis
 from sm_combined.errors import FormulaError
 from sm_combined.families.base import Family
+from sm_combined.families.gaussian import Gaussian
 from sm_combined.labels import label_key
 
 
@@ -89,6 +93,37 @@ def _random_term(
     return term, TermEncoding(grouping, encodings, order)
 
 
+def _trajectory_term(
+    bar: Bar,
+    source: FormulaInput,
+    frame: Frame,
+    groups: Mapping[str, Labels],
+    related: Mapping[str, Relationship],
+) -> tuple[RandomTerm, TermEncoding]:
+    """It is named by its grouping, or in full if that has other terms."""
+    structure = bar.structure
+    assert structure is not None
+    if structure.time not in frame.columns:
+        raise unknown_column(structure.time, source.data)
+    twins = [other for other in source.formula.bars if set(other.grouping) == set(bar.grouping)]
+    if sum(str(other.structure) == str(structure) for other in twins) > 1:
+        raise FormulaError(f"{structure} is in the formula twice. Keep one.")
+    is_ordered = isinstance(source.data[structure.time].dtype, pd.CategoricalDtype)
+    axis = time_axis(structure, bar.effects, frame, is_ordered)
+    times = axis.times(frame.columns[structure.time], frame.index)
+    term = random_term(
+        structure.grouping if len(twins) == 1 else str(structure),
+        cross([groups[name] for name in bar.grouping]),
+        axis.design(times),
+        axis.names,
+        (len(axis.names),),
+        related.get(structure.grouping),
+        axis=axis,
+        times=times,
+    )
+    return term, TermEncoding(bar.grouping, (axis,), list(range(len(axis.names))))
+
+
 def _submodel(what: str, encoding: Encoding, matrix: Floats, frame: Frame) -> Submodel | None:
     names = list(dict.fromkeys(variables_in([encoding.text], frame.columns)))
 
@@ -101,6 +136,12 @@ def _submodel(what: str, encoding: Encoding, matrix: Floats, frame: Frame) -> Su
 def formula_design(source: FormulaInput, family: Family, relationships: Any) -> Design:
     """Clean the columns, drop incomplete rows once, and build every matrix."""
     formula, data = source.formula, source.data
+    for structure in (bar.structure for bar in formula.bars if bar.structure):
+        if structure.kind != "rr" and not isinstance(family, Gaussian):
+            raise FormulaError(
+                f"{structure} is for LinearMixed. Counts, times and proportions take "
+                f"rr({structure.time}|{structure.grouping})."
+            )
     parts = response_expressions(formula.response, family)
     predictors = [
         formula.fixed,
@@ -142,11 +183,14 @@ def formula_design(source: FormulaInput, family: Family, relationships: Any) -> 
     for name, labels in (factors | groups).items():
         warn_of_case_twins(name, labels)
     fixed, exog = encode(formula.fixed, frame, source.engine)
-    by_grouping: dict[frozenset[str], list[Bar]] = {}
+    by_grouping: dict[frozenset[str] | Bar, list[Bar]] = {}
     for bar in formula.bars:
-        by_grouping.setdefault(frozenset(bar.grouping), []).append(bar)
+        by_grouping.setdefault(bar if bar.structure else frozenset(bar.grouping), []).append(bar)
     random = [
-        _random_term(bars, frame, groups, source.engine, related) for bars in by_grouping.values()
+        _trajectory_term(bars[0], source, frame, groups, related)
+        if bars[0].structure
+        else _random_term(bars, frame, groups, source.engine, related)
+        for bars in by_grouping.values()
     ]
     encoded = {name: encode(text, frame, source.engine) for name, text in formula.submodels.items()}
     submodels = {name: _submodel(name, *pair, frame) for name, pair in encoded.items()}

@@ -10,9 +10,12 @@ from __future__ import annotations
 import numpy as np
 
 from sm_combined.arrays import Floats
+from sm_combined.design.columns import name_rows
 from sm_combined.design.design import Design
-from sm_combined.design.terms import RandomTerm
-from sm_combined.errors import DataError, listing
+from sm_combined.design.terms import RandomTerm, individual_term
+from sm_combined.errors import DataError, FormulaError, listing
+from sm_combined.families.gaussian import Measurements
+from sm_combined.labels import plain_label
 from sm_combined.linalg.whitening import invert_triangular
 
 _SAME = 1e-6
@@ -41,6 +44,59 @@ def _is_plainly_identified(design: Design, with_residual: bool) -> bool:
     )
 
 
+def _require_stand_in(design: Design) -> None:
+    """Without white noise, some term must give every record a value of its own."""
+    if individual_term(design.terms) is not None:
+        return
+    terms = [term for term in design.terms if term.is_by_occasion]
+    if not terms:
+        raise FormulaError(
+            "residual=False needs a us, ar1, sad or cp term for the individuals. Random intercepts "
+            "and rr leave the covariance of an individual's records singular without white noise."
+        )
+    term = max(terms, key=lambda term: term.n_recorded)
+    assert term.axis is not None
+    first, axis = term.repeats[0], term.axis
+    same = (term.codes == term.codes[first]) & (term.times == term.times[first])
+    time = plain_label(term.times[first]) if axis.is_numeric else axis.labels[int(term.times[first])]
+    raise DataError(
+        f"{term.name!r} {term.levels[term.codes[first]]!r} has {axis.column!r} {time!r} repeated, "
+        f"in {name_rows(design.index, same)}. Without white noise, records at one time would have "
+        "to be equal. Keep residual=True, add a term for the individuals, or average the records."
+    )
+
+
+def _require_room(term: RandomTerm, has_noise: bool) -> None:
+    """Refuse a trajectory with more parameters than its records can tell apart."""
+    assert term.axis is not None
+    structure, times = term.axis.structure, np.unique(term.times).size
+    count, room = len(term.parameter_names), times * (times + 1) // 2
+    alone = not term.relationship and not term.repeats.size
+    if alone and term.sizes.max() == 1:
+        raise DataError(
+            f"Each level of {structure.grouping!r} has one record and no relatives, so the data "
+            f"say nothing about the correlations of {structure}."
+        )
+    if alone and has_noise and structure.kind == "us":
+        raise DataError(
+            f"{structure} cannot be separated from white noise: with one record at each time, an "
+            "unstructured covariance already includes it. Pass residual=False."
+        )
+    if count + (alone and has_noise) > room:
+        noise = " and the white noise has one" * (alone and has_noise)
+        raise DataError(
+            f"{structure} has {count} parameters{noise}, but {times} occasions have only {room} "
+            "variances and covariances, so they cannot be identified. Lower the degree or the "
+            f"order, or use us({structure.time}|{structure.grouping})"
+            f"{' with residual=False' * alone}."
+        )
+    if alone and structure.kind == "us" and term.n_recorded <= times:
+        raise DataError(
+            f"{structure} needs more levels of {structure.grouping!r} than occasions, but there "
+            f"are {term.n_recorded} and {times}. Use ar1, sad or cp."
+        )
+
+
 def require_identified(design: Design, residual_names: list[str]) -> None:
     """Refuse a design whose variance components cannot be separated, and name them."""
     if (trials := design.response.trials) is not None:
@@ -50,6 +106,11 @@ def require_identified(design: Design, residual_names: list[str]) -> None:
                     f"Each level of {term.name!r} has one trial and no relatives, so the data say "
                     "nothing about its variance. Group by family, or give relationships=."
                 )
+    if isinstance(design.response, Measurements):
+        if not residual_names:
+            _require_stand_in(design)
+        for term in (term for term in design.terms if term.axis):
+            _require_room(term, bool(residual_names))
     if _is_plainly_identified(design, bool(residual_names)):
         return
     whiten, rows = invert_triangular(design.exog_factor), len(design.index)
@@ -69,16 +130,20 @@ def require_identified(design: Design, residual_names: list[str]) -> None:
     left = projected(whole.reshape(-1, rows)).reshape(len(names), -1)
     lengths = np.linalg.norm(left, axis=1)
     raw = np.linalg.norm(whole.reshape(len(names), -1), axis=1)
+    over_time = (
+        " A trajectory also needs levels that are recorded at enough times for its degree or "
+        "order, and us at every pair of occasions."
+    ) * any(term.axis for term in design.terms)
     if (hidden := lengths <= _SAME * raw + 1e-9 * np.sqrt(rows)).any():
         raise DataError(
             f"The data say nothing about {listing(np.array(names)[hidden])}. This happens when a "
             "factor is both fixed and random, or when an effect does not vary within groups. "
-            "Remove it from the fixed or the random part."
+            "Remove it from the fixed or the random part." + over_time
         )
     values, vectors = np.linalg.eigh(left @ left.T / np.outer(lengths, lengths))
     if values[0] < _SAME**2:
         raise DataError(
             f"The data cannot separate {listing(np.array(names)[abs(vectors[:, 0]) > 1e-3])}. This "
             "happens when groups have one record and no relatives, when two groupings are the "
-            "same, or when an effect does not vary within groups. Remove a random term or effect."
+            "same, or when an effect does not vary within groups. Remove a random term or effect." + over_time
         )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -12,8 +12,11 @@ import pandas as pd
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.covariance.blocks import BlockCovariance
+from sm_combined.covariance.character import CharacterProcess
+from sm_combined.covariance.processes import Process
 from sm_combined.covariance.relationship import DenseRelationship, Relationship
 from sm_combined.design.columns import Labels
+from sm_combined.design.trajectories import TimeAxis
 from sm_combined.errors import DataError, FormulaError, listing
 from sm_combined.labels import match_labels, plain_label
 from sm_combined.linalg.whitening import first_dependence, triangular_factor
@@ -85,6 +88,7 @@ def random_term(
     effects: tuple[str, ...],
     block_sizes: tuple[int, ...],
     relationship: Relationship | None,
+    **over_time: Any,
 ) -> RandomTerm:
     """A checked term. With a relationship, its levels are all the individuals in that."""
     codes, levels = labels.codes, labels.levels
@@ -98,7 +102,7 @@ def random_term(
             )
         codes, levels = positions[codes], relationship.labels
         relationship = None if relationship.is_identity else relationship
-    term = RandomTerm(name, codes, levels, design, effects, block_sizes, relationship)
+    term = RandomTerm(name, codes, levels, design, effects, block_sizes, relationship, **over_time)
     term.check()
     return term
 
@@ -132,6 +136,8 @@ class RandomTerm:
     block_sizes: tuple[int, ...]  # effects are correlated within a block only
     relationship: Relationship | None
     structure: type[BlockCovariance] = BlockCovariance
+    axis: TimeAxis | None = None  # of a trajectory
+    times: Floats = field(default_factory=lambda: np.empty(0))  # of its rows
 
     @cached_property
     def sizes(self) -> Ints:
@@ -146,7 +152,41 @@ class RandomTerm:
     @property
     def df(self) -> int:
         """NLMIXED's degrees of freedom: the groups less the effects of each."""
-        return max(self.n_recorded - len(self.effects), 1)
+        is_process = self.axis is not None and isinstance(self.covariance, Process)
+        return max(self.n_recorded - (1 if is_process else len(self.effects)), 1)
+
+    @property
+    def is_by_occasion(self) -> bool:
+        """Whether the effects are a trajectory's values at its knots."""
+        return self.axis is not None and self.axis.structure.kind != "rr"
+
+    @cached_property
+    def is_off_knots(self) -> bool:
+        """Whether the times are continuous, so that the effects do not determine the rows."""
+        return self.covariance.is_off_knots(self.design)
+
+    @cached_property
+    def repeats(self) -> Ints:
+        """The rows of a trajectory whose level and time an earlier row has too."""
+        at, times = pd.factorize(self.times)
+        return np.flatnonzero(pd.Index(self.codes * times.size + at).duplicated())
+
+    def by_knot(self, squares: Floats) -> Floats:
+        """A positive mean of these squares at each knot."""
+        overall = squares.mean()
+        return (squares @ self.design + 1e-12 * overall) / (self.design.sum(axis=0) + 1e-12)
+
+    def kinship(self, levels: Ints) -> Floats:
+        """These columns of the relationship matrix."""
+        assert self.relationship is not None
+        return self.relationship.times((np.arange(len(self.levels))[:, None] == levels) * 1.0)
+
+    def knots_with_rows(self, entries: Floats) -> Floats:
+        """The covariance of a level's whitened effects with its value at the time of each row."""
+        covariance = self.covariance
+        if isinstance(covariance, CharacterProcess):
+            return covariance.cross(entries, covariance.knots, self.times)
+        return covariance.whitened(entries) @ covariance.whiten.T @ self.design.T
 
     @cached_property
     def mean_diagonal(self) -> float:
@@ -159,19 +199,12 @@ class RandomTerm:
 
     @cached_property
     def covariance(self) -> BlockCovariance:
-        return self.structure(self.design, self.block_sizes)
+        process = self.axis.process() if self.axis else None
+        return process or self.structure(self.design, self.block_sizes)
 
     @cached_property
     def parameter_names(self) -> list[str]:
-        """``var(g)`` for an intercept, ``var(g, x)`` for a slope, ``cov(g, Intercept, x)``."""
-
-        def name(row: int, column: int) -> str:
-            effect = self.effects[row]
-            if row != column:
-                return f"cov({self.name}, {self.effects[column]}, {effect})"
-            return f"var({self.name})" if effect == "Intercept" else f"var({self.name}, {effect})"
-
-        return list(map(name, self.covariance.rows, self.covariance.columns))
+        return self.covariance.names(self.name, self.effects)
 
     def check(self) -> None:
         """Refuse a term with one group, or with effects that repeat each other."""
@@ -186,9 +219,30 @@ class RandomTerm:
                 f"{twice!r} varies by {self.name!r} in two random terms. A term has an intercept "
                 f"unless it says otherwise: write (1|{self.name}) + (0 + x|{self.name})."
             )
-        if self.effects == ("Intercept",):
+        if self.effects == ("Intercept",) or self.is_by_occasion:
             return
         ends = np.cumsum(self.block_sizes)
         for start, stop in zip(ends - self.block_sizes, ends, strict=True):
             what = f"random effects of {self.name!r}"
             require_independent(self.design[:, start:stop], self.effects[start:stop], what)
+
+
+def individual_term(terms: Sequence[RandomTerm]) -> RandomTerm | None:
+    """The trajectory that gives every row a value of its own, and so can stand in for noise.
+
+    Of several, it is one without relatives if possible, and the one with the most levels.
+    """
+    own = [term for term in terms if term.is_by_occasion and not term.repeats.size]
+    return max(own, key=lambda term: (not term.relationship, term.n_recorded), default=None)
+
+
+def family_sizes(term: RandomTerm, terms: Sequence[RandomTerm]) -> Ints:
+    """How many records of each recorded level a ratio rests on: for a trajectory, at one time."""
+    sizes = term.sizes
+    if term.axis is not None:
+        finer = [other for other in terms if other.axis and other.determines(term)]
+        members = max(finer, key=lambda other: other.n_recorded)
+        individuals = term.codes[np.unique(members.codes, return_index=True)[1]]
+        times = sizes - np.bincount(term.codes[term.repeats], minlength=sizes.size)
+        sizes = np.maximum(np.bincount(individuals, minlength=sizes.size), sizes // times.clip(1))
+    return sizes[sizes > 0]

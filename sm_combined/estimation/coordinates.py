@@ -56,7 +56,7 @@ class Coordinates:
         for span in self.spans:
             covariance = span.term.covariance
             self.is_root[span.at] = covariance.is_variance & covariance.is_bounded
-            self._floor[span.at] **= 1 if covariance.is_bounded else 2
+            self._floor[span.at] = covariance.step_scales(setting.unit)
         #: The reported parameters that cannot be negative, the Weibull shape aside.
         self.is_bounded: Bools = self.is_root & (self._lowest == 0)
 
@@ -93,8 +93,7 @@ class Coordinates:
         for at, transform in self._linked:
             params[at] = transform @ point[at]
         for span in self.spans:
-            covariance = span.term.covariance
-            params[span.at] = covariance.matrix(point[span.at])[covariance.rows, covariance.columns]
+            params[span.at] = span.term.covariance.reported(point[span.at])
         return params
 
     def jacobian(self, point: Floats, in_root: bool = True) -> Floats:
@@ -160,9 +159,5 @@ class Coordinates:
         """The reported parameters that sit on the edge of their range."""
         flagged = self.is_squared & (point == 0)
         for span in (span for span in self.spans if span.term.covariance.is_bounded):
-            covariance, entries = span.term.covariance, point[span.at]
-            vanishes = covariance.matrix(entries).diagonal() == 0
-            singular = covariance.factor(entries).diagonal() == 0
-            perfect = singular[covariance.rows] & ~covariance.is_variance
-            flagged[span.at] = vanishes[covariance.rows] | vanishes[covariance.columns] | perfect
+            flagged[span.at] = span.term.covariance.on_boundary(point[span.at])
         return flagged

@@ -26,15 +26,14 @@ class Peak:
 
 
 def _vanishing(problem: Problem, state: State, free: Bools) -> Bools:
-    """The roots, and the entries of L below them, that are as good as zero."""
+    """The roots that are as good as zero, and the entries that go with them."""
     coordinates, point = problem.coordinates, state.point
-    small = abs(point) < 1e-2 * problem.setting.unit
+    small = abs(point) < 2e-2 * coordinates.scale(0 * point)
     negligible = free & small & (point**2 * abs(state.hessian.diagonal()) < 1e-7)
     vanishing = negligible & coordinates.is_root
     for span in (span for span in coordinates.spans if span.term.covariance.is_bounded):
-        covariance = span.term.covariance
-        pivots = (vanishing | (point == 0))[span.at][covariance.is_variance]
-        vanishing[span.at] |= negligible[span.at] & pivots[covariance.columns]
+        zero = (vanishing | (point == 0))[span.at]
+        vanishing[span.at] |= free[span.at] & span.term.covariance.idle(zero, negligible[span.at])
     return vanishing
 
 

@@ -18,7 +18,9 @@ from sm_combined.errors import DataError
 from sm_combined.estimation.coordinates import Coordinates
 from sm_combined.families.base import Family
 from sm_combined.families.gaussian import Gaussian
+from sm_combined.likelihood.absorbed import Absorption, absorbed_terms
 from sm_combined.likelihood.base import Detail, Evaluation, Likelihood, Setting
+from sm_combined.likelihood.correlated import CorrelatedResiduals
 from sm_combined.likelihood.gaussian import EstimatedResiduals, PseudoResiduals
 from sm_combined.likelihood.grouped import GroupedLikelihood
 from sm_combined.likelihood.laplace import SparseLaplace
@@ -59,6 +61,9 @@ class Problem:
         self.expansion: Floats | None = None  # the predictor that it is linearised about
         self.system = system or cache(lambda: MixedSystem(design.terms))
         self.n_rows, self.is_gaussian = len(design.index), isinstance(family, Gaussian)
+        #: The positions of the terms that are part of the residual covariance.
+        self.absorbed = absorbed = absorbed_terms(design.terms, "v" in family.symbols)
+        self._absorption = cache(lambda: Absorption(design.terms, absorbed))
         whiten = invert_triangular(design.exog_factor)
         self.separation = find_separation(design, whiten)
         self._whiten = whiten if self.separation is None else whiten @ self.separation.rotation
@@ -147,6 +152,8 @@ class Problem:
     @cached_property
     def likelihood(self) -> Likelihood:
         setting, terms = self.setting, self.design.terms
+        if self.absorbed:
+            return CorrelatedResiduals(setting, self._absorption(), self.criterion == "reml")
         if self.is_gaussian:
             return EstimatedResiduals(setting, self.system(), self.criterion == "reml")
         if self.criterion == "ep" and terms:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sm_combined.arrays import Bools, Floats
+from sm_combined.covariance.processes import Process
 from sm_combined.estimation.convergence import PARETO_LIMIT, ROUNDING_SHAPE, diagnose
 from sm_combined.estimation.local import Peak, local_maximum
 from sm_combined.estimation.newton import Effort, Halt, Quadratic
@@ -15,6 +16,7 @@ from sm_combined.estimation.pareto import has_ridge, runaway, search_ridge
 from sm_combined.estimation.points import Rule, is_costly, is_large
 from sm_combined.estimation.problem import Problem, State
 from sm_combined.estimation.start import place_separated, starting_point
+from sm_combined.estimation.trajectory_start import process_rivals
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Float
         return
     interior = model.is_concave and peak.free[roots].all()
     if interior and (point**2 > 36 * model.covariance().diagonal())[roots].all():
+        return
+    if any(isinstance(term.covariance, Process) for term in problem.design.terms):
+        yield from process_rivals(problem, start, point)
         return
     if problem.is_gaussian and interior and all(len(t.effects) == 1 for t in problem.design.terms):
         return

@@ -4,6 +4,7 @@ import numpy as np
 
 from sm_combined.arrays import Floats
 from sm_combined.estimation.problem import Problem
+from sm_combined.estimation.trajectory_start import place_trajectories
 
 # Far enough that a separated row's likelihood is 1 to rounding.
 _FAR_OUT = 40.0
@@ -44,6 +45,8 @@ def starting_point(problem: Problem) -> Floats:
         point[part.at] = value if symbol == "r" else np.sqrt(value)
         if part.submodel and part.is_linked:
             point[part.at] = part.link(value) * part.submodel.matrix.mean(axis=0)
+    if any(term.is_by_occasion for term in design.terms):
+        place_trajectories(problem, point)
     return point
 
 

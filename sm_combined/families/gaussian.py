@@ -19,14 +19,21 @@ class Measurements(Uncensored):
         return np.zeros(self.y.size)
 
 
+@dataclass(frozen=True)
 class Gaussian(Family[Measurements]):
     """Normal outcomes with the identity link. Their integral is exact, so they need no density."""
+
+    residual: bool = True  # whether there is white noise
 
     name = "Linear"
 
     @property
     def symbols(self) -> str:
-        return "v"
+        return "v" * self.residual
+
+    def contains(self, other: Family) -> bool:
+        """Whether a model without noise has one with it as a special case depends on its terms."""
+        return isinstance(other, Gaussian)
 
     def code(self, mixed: bool) -> str:
         return "LMM" if mixed else "LM"

@@ -6,6 +6,7 @@ import numpy as np
 from scipy import special
 
 from sm_combined.arrays import Floats
+from sm_combined.covariance.processes import Process
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.boundary import profile_end
 
@@ -54,7 +55,11 @@ def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
     limits[coordinates.mask("z")] = np.minimum(limits[coordinates.mask("z")], 1)
     for span in coordinates.spans:  # no covariance can exceed what its variances allow
         covariance, block = span.term.covariance, limits[span.at]
-        if not covariance.is_bounded:
+        if isinstance(covariance, Process):
+            for i in span.at.start + np.flatnonzero(covariance.is_decay):
+                with np.errstate(all="ignore"):
+                    limits[i] = covariance.rho_limits(params[i], reach[i, 1])
+        if isinstance(covariance, Process) or not covariance.is_bounded:
             continue
         largest = np.sqrt(block[covariance.is_variance, 1])
         bound = largest[covariance.rows] * largest[covariance.columns]

@@ -15,13 +15,14 @@ from abc import abstractmethod
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
 from sm_combined.arrays import Floats
 from sm_combined.families.base import Shapes
 from sm_combined.likelihood.base import Detail, Evaluation, Posterior, Setting, TermPosterior
 from sm_combined.likelihood.henderson import Equations, Slopes
 from sm_combined.likelihood.sparse import SparseLikelihood
-from sm_combined.likelihood.system import MixedSystem
+from sm_combined.likelihood.system import Curvature, MixedSystem
 
 
 class GaussianLikelihood(SparseLikelihood):
@@ -38,6 +39,10 @@ class GaussianLikelihood(SparseLikelihood):
         self._response, self._restricted = response - setting.design.offset, restricted
         # REML is reported for the user's own columns, as other programs have it.
         self._constant = restricted * np.linalg.slogdet(setting.whiten)[1]
+        #: The positions of the terms that are in the system.
+        self.kept = list(range(len(setting.design.terms)))
+        #: Each term's covariance, in the form that the equations have slopes in.
+        self.covariances = [term.covariance for term in setting.design.terms]
 
     @abstractmethod
     def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
@@ -46,24 +51,38 @@ class GaussianLikelihood(SparseLikelihood):
     def _cross_products(self, weights: Floats) -> list[Floats]:
         return self.system.cross_products(weights)
 
+    def _factorise(self, params: Floats, products: list[Floats], least: float) -> Curvature | None:
+        """H, where ``least`` is the smallest residual variance."""
+        factors, signs = [], []
+        for t in self.kept:
+            matrix = self.covariances[t].whitened(params[self.setting.term_slices[t]])
+            if not np.isfinite(matrix).all():
+                return None
+            # An invertible L, however small, lets the slopes in D be read off at a boundary too.
+            values, vectors = np.linalg.eigh(matrix)
+            floor = 1e-15 * (abs(values).max() + least)
+            signs.append(np.where(values < -floor, -1.0, 1.0))
+            factors.append(vectors * np.sqrt(abs(values).clip(floor)))
+        return self.system.factorise(products, factors, signs)
+
+    def _moves(self, params: Floats) -> list[Floats]:
+        pairs = zip(self.covariances, self.setting.term_slices, strict=True)
+        return [covariance.derivatives(params[at]) for covariance, at in pairs]
+
     def equations(self, params: Floats) -> Equations | None:
         """None if the marginal covariance is not positive definite."""
-        setting = self.setting
-        variances, slopes = self._residuals(np.maximum(params[setting.shape_slice], self._floors))
-        factors, signs, moves = [], [], []
-        for term, at in zip(setting.design.terms, setting.term_slices, strict=True):
-            # An invertible L, however small, lets the slopes in D be read off at a boundary too.
-            values, vectors = np.linalg.eigh(term.covariance.whitened(params[at]))
-            least = 1e-15 * (abs(values).max() + variances.min())
-            signs.append(np.where(values < -least, -1.0, 1.0))
-            factors.append(vectors * np.sqrt(abs(values).clip(least)))
-            moves.append(term.covariance.derivatives(params[at]))
+        shapes = np.maximum(params[self.setting.shape_slice], self._floors)
+        variances, slopes = self._residuals(shapes)
         weights = 1 / variances
-        curvature = self.system.factorise(self._cross_products(weights), factors, signs)
+        curvature = self._factorise(params, self._cross_products(weights), variances.min())
         if curvature is None:
             return None
         errors = self._response - params[: len(self.x)] @ self.x
-        return Equations(curvature, self.x, errors, weights, slopes, moves)
+        return Equations(curvature, self.x, errors, weights, slopes, self._moves(params))
+
+    def in_system(self, weights: sparse.csr_array) -> sparse.csr_array:
+        """Weights on all the random effects, as weights on those of the system."""
+        return weights
 
     def _gradient(self, equations: Equations, slopes: Slopes) -> Floats:
         return np.concatenate([self.x @ equations.of_errors.scaled, equations.chain(slopes)])
@@ -87,7 +106,7 @@ class GaussianLikelihood(SparseLikelihood):
         joint = average + absorbed.T @ absorbed
         hessian = -np.block([[equations.information, mixed], [mixed.T, (joint + joint.T) / 2]])
         for t, at in enumerate(setting.term_slices):
-            hessian[at, at] += setting.design.terms[t].covariance.bend(
+            hessian[at, at] += self.covariances[t].bend(
                 params[at], slopes.in_covariances[t]
             )
         scores = self._gradient(equations, slopes)[:, None]
@@ -100,17 +119,21 @@ class GaussianLikelihood(SparseLikelihood):
     def _differenced(self, params: Floats) -> range:
         return range(len(self.x), params.size)
 
-    def posterior(self, evaluation: Evaluation) -> Posterior:
+    def _kept_posteriors(self, equations: Equations, evaluation: Evaluation) -> list[TermPosterior]:
         """As in Henderson's equations, the modes move with the fixed effects only."""
-        equations, system = self.equations(evaluation.params), self.system
-        assert equations is not None
+        system = self.system
         moves = np.zeros((evaluation.params.size, system.size))
         moves[: len(self.x)] = -equations.of_design.u
         modes, d_modes = (
             system.split(equations.effects(u)) for u in (equations.of_errors.u, moves)
         )
-        terms = map(TermPosterior, modes, equations.curvature.level_covariances(), d_modes)
-        return Posterior(list(terms), equations.curvature.row_variances(self.rows))
+        return list(map(TermPosterior, modes, equations.curvature.level_covariances(), d_modes))
+
+    def posterior(self, evaluation: Evaluation) -> Posterior:
+        equations = self.equations(evaluation.params)
+        assert equations is not None
+        terms = self._kept_posteriors(equations, evaluation)
+        return Posterior(terms, equations.curvature.row_variances(self.rows))
 
 
 class EstimatedResiduals(GaussianLikelihood):
@@ -119,15 +142,17 @@ class EstimatedResiduals(GaussianLikelihood):
     def __init__(self, setting: Setting, system: MixedSystem, restricted: bool) -> None:
         design = setting.design
         super().__init__(setting, system, design.response.recorded + setting.centre, restricted)
-        self._part, self._columns = setting.layout.parts["v"], self.shape_columns["v"]
-        # A residual variance can be zero only with about as many effects as rows.
-        can_vanish = system.size >= self._columns.sum(axis=1).min() - len(setting.whiten)
-        if not self._part.is_linked:
+        part = setting.layout.parts.get("v")
+        self._columns = self.shape_columns["v"] if part else np.empty((0, self.rows))
+        self._is_linked = part is not None and part.is_linked
+        if part is not None and not part.is_linked:
+            # A residual variance can be zero only with about as many effects as rows.
+            can_vanish = system.size >= self._columns.sum(axis=1).min() - len(setting.whiten)
             self._floors = (1e-6 if can_vanish else 1e-16) * setting.unit**2
 
     def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
         linear = np.dot(shapes, self._columns)
-        if not self._part.is_linked:
+        if not self._is_linked:
             return linear, self._columns
         return np.exp(linear), self._columns * np.exp(linear)
 
@@ -136,7 +161,7 @@ class EstimatedResiduals(GaussianLikelihood):
         return self.system.cross_products(np.ones(self.rows))
 
     def _cross_products(self, weights: Floats) -> list[Floats]:
-        if self._part.submodel:
+        if self.setting.design.submodels:
             return super()._cross_products(weights)
         return [weights[0] * blocks for blocks in self._unweighted]
 

@@ -58,15 +58,26 @@ class Equations:
         """``L u``."""
         return self.system.transform(u, [factor.T for factor in self.curvature.factors])
 
+    def weigh(self, y: Floats) -> Floats:
+        """``R^-1 y``."""
+        return self.weights * y
+
+    def _residual_deviance(self) -> float:
+        """``log|2 pi R|``."""
+        return float(np.log(2 * np.pi / self.weights).sum())
+
+    def _residual_form(self, scaled: Floats) -> float:
+        """``a' R a``."""
+        return float(scaled @ (scaled / self.weights))
+
     def solve(self, y: Floats) -> Solved:
-        system, scaled = self.system, self.weights * y
+        system, scaled = self.system, self.weigh(y)
         u = self.curvature.factor.solve(
             system.transform(system.to_effects(scaled), self.curvature.factors)
         )
         np.copyto(scaled, y)
         system.add_to_rows(self.effects(-u), scaled)
-        scaled *= self.weights
-        return Solved(u, scaled)
+        return Solved(u, self.weigh(scaled))
 
     @cached_property
     def of_errors(self) -> Solved:
@@ -90,13 +101,19 @@ class Equations:
         root, failed = lapack.dpotrf(self.information, lower=1)
         return np.full(root.shape, np.nan) if failed else lapack.dtrtri(root, lower=1)[0]
 
-    def form_slopes(self, solved: Solved) -> Slopes:
-        """For each ``a = V^-1 y`` of a stack, the derivatives of ``a' V a`` with a held still."""
+    def _related(self, solved: Solved) -> list[Floats]:
+        """``K Z' V^-1 y`` for each term."""
+        return self.system.split(self.system.transform(solved.u, self._inverses))
+
+    def _term_forms(self, solved: Solved) -> list[Floats]:
         system = self.system
         related = system.transform(solved.u, self._inverses)
         pairs = zip(system.split(related), system.split(system.prior_times(related)), strict=True)
-        forms = [left.swapaxes(-1, -2) @ right for left, right in pairs]
-        return Slopes(solved.scaled**2 @ self.residual_moves.T, forms)
+        return [left.swapaxes(-1, -2) @ right for left, right in pairs]
+
+    def form_slopes(self, solved: Solved) -> Slopes:
+        """For each ``a = V^-1 y`` of a stack, the derivatives of ``a' V a`` with a held still."""
+        return Slopes(solved.scaled**2 @ self.residual_moves.T, self._term_forms(solved))
 
     def chain(self, slopes: Slopes) -> Floats:
         """The same derivatives, in the variance parameters."""
@@ -107,7 +124,7 @@ class Equations:
     def working_vectors(self, solved: Solved) -> Floats:
         """``V_r V^-1 y`` for each variance parameter r."""
         system, count = self.system, len(self.residual_moves)
-        related = system.split(system.transform(solved.u, self._inverses))
+        related = self._related(solved)
         working = np.zeros((count + sum(map(len, self.moves)), self.weights.size))
         working[:count] = self.residual_moves * solved.scaled
         for t, moves in enumerate(self.moves):
@@ -130,10 +147,10 @@ class Equations:
         """``e' V^-1 e``."""
         (u, scaled), system = self.of_errors, self.system
         signed = system.transform(u, [np.diag(sign) for sign in self.curvature.signs])
-        return float(scaled @ (scaled / self.weights) + signed @ system.prior_times(u))
+        return self._residual_form(scaled) + float(signed @ system.prior_times(u))
 
     def log_likelihood(self, restricted: bool) -> float:
-        deviance = float(np.log(2 * np.pi / self.weights).sum())
+        deviance = self._residual_deviance()
         deviance += self.curvature.log_determinant + self.chi_square()
         if restricted:
             deviance -= 2 * np.log(np.sqrt(2 * np.pi) * self.covariance_root.diagonal()).sum()
@@ -150,6 +167,9 @@ class Equations:
         in_residuals -= self.residual_moves @ (
             weights - weights**2 * curvature.row_variances(weights.size)
         )
-        parts = zip(forms, curvature.half_log_slopes(), self._inverses, strict=True)
+        return Slopes(in_residuals / 2, self._term_slopes(forms))
+
+    def _term_slopes(self, forms: list[Floats]) -> list[Floats]:
+        parts = zip(forms, self.curvature.half_log_slopes(), self._inverses, strict=True)
         halves = [(form - slope @ inverse) / 4 for form, slope, inverse in parts]
-        return Slopes(in_residuals / 2, [half + half.T for half in halves])
+        return [half + half.T for half in halves]

@@ -36,7 +36,7 @@ def _scatter(cells: Ints, left: Floats, right: Floats, out: Floats) -> None:
 
 
 @_compiled
-def _gather(cells: Ints, values: Floats, right: Floats, out: Floats) -> None:
+def gather(cells: Ints, values: Floats, right: Floats, out: Floats) -> None:
     """Add the sum over b of ``values[a, cells[i], b] * right[b, i]`` to ``out[a, i]``."""
     for a in range(values.shape[0]):
         for b in range(right.shape[0]):
@@ -44,7 +44,8 @@ def _gather(cells: Ints, values: Floats, right: Floats, out: Floats) -> None:
                 out[a, i] += values[a, _index(cells[i]), b] * right[b, i]
 
 
-def _sums(cells: Ints, count: int, left: Floats, right: Floats) -> Floats:
+def cell_sums(cells: Ints, count: int, left: Floats, right: Floats) -> Floats:
+    """The sums of ``left[a] * right[b]`` by cell, as (a, cells, b)."""
     out = np.zeros((len(left), count, len(right)))
     _scatter(cells, np.ascontiguousarray(left), right, out)
     return out
@@ -58,7 +59,7 @@ def _between(left: Floats, blocks: Floats, right: Floats) -> Floats:
 
 
 @dataclass(frozen=True)
-class _Pair:
+class Pair:
     """The combinations of two terms' levels that occur. Each is a block of H."""
 
     first: int
@@ -90,17 +91,20 @@ class MixedSystem:
         effects = self._shapes[term][1]
         return self._spans[term].start + effects * levels[:, None] + np.arange(effects)
 
-    def _pair(self, first: int, second: int) -> _Pair:
+    def _pair(self, first: int, second: int) -> Pair:
         cells, count = self.terms[first].codes, self._shapes[second][0]
         levels = others = np.arange(count)
         if first != second:
             cells, found = pd.factorize(cells * count + self.terms[second].codes)
             levels, others = np.divmod(found, count)
+        return self._laid_out(first, second, cells, levels, others)
+
+    def _laid_out(self, first: int, second: int, cells: Ints, levels: Ints, others: Ints) -> Pair:
         rows, columns = (
             self._places(first, levels).T[:, :, None],
             self._places(second, others)[None],
         )
-        return _Pair(first, second, cells, rows, columns)
+        return Pair(first, second, cells, rows, columns)
 
     def _lay_out(self) -> None:
         dense, priors = np.zeros(self.size, bool), []
@@ -145,7 +149,7 @@ class MixedSystem:
 
     def add_term_to_rows(self, term: int, effects: Floats, out: Floats) -> None:
         """Add one term's ``Z b`` to ``out``, for a stack of (levels, effects) arrays."""
-        _gather(self.terms[term].codes, np.ascontiguousarray(effects), self._z[term], out)
+        gather(self.terms[term].codes, np.ascontiguousarray(effects), self._z[term], out)
 
     def add_to_rows(self, effects: Floats, out: Floats) -> None:
         """Add ``Z b`` to ``out``."""
@@ -162,7 +166,7 @@ class MixedSystem:
         """``Z' r``."""
         left = np.atleast_2d(by_row)
         parts = [
-            _sums(t.codes, len(t.levels), left, z) for t, z in zip(self.terms, self._z, strict=True)
+            cell_sums(t.codes, len(t.levels), left, z) for t, z in zip(self.terms, self._z, strict=True)
         ]
         return self.join(parts, by_row.shape[:-1])
 
@@ -179,7 +183,7 @@ class MixedSystem:
     def cross_products(self, weights: Floats) -> list[Floats]:
         """The blocks of ``Z' W Z``."""
         return [
-            _sums(
+            cell_sums(
                 pair.cells, pair.rows.shape[1], self._z[pair.first] * weights, self._z[pair.second]
             )
             for pair in self._pairs
@@ -230,14 +234,20 @@ class Curvature:
         values = self.factor.selected_inverse()
         return [values[positions] for positions in self.system._positions]
 
-    def _covariance(self, pair: _Pair, blocks: Floats) -> Floats:
+    def _covariance(self, pair: Pair, blocks: Floats) -> Floats:
         return _between(self.factors[pair.first].T, blocks, self.factors[pair.second].T)
+
+    def cell_covariances(self) -> list[Floats]:
+        """For each pair of terms, the covariance of their b in each cell."""
+        return list(map(self._covariance, self.system._pairs, self._inverse))
 
     def level_covariances(self) -> list[Floats]:
         """For each term, the covariance of each level's b, as (levels, effects, effects)."""
         pairs = zip(self.system._pairs, self._inverse, strict=True)
         return [
-            self._covariance(p, blocks).swapaxes(0, 1) for p, blocks in pairs if p.first == p.second
+            self._covariance(p, blocks).swapaxes(0, 1)[: len(self.system.terms[p.first].levels)]
+            for p, blocks in pairs
+            if p.first == p.second
         ]
 
     def row_variances(self, rows: int) -> Floats:
@@ -245,7 +255,7 @@ class Curvature:
         total, z = np.zeros(rows), self.system._z
         for pair, blocks in zip(self.system._pairs, self._inverse, strict=True):
             half = np.zeros(z[pair.first].shape)
-            _gather(pair.cells, self._covariance(pair, blocks), z[pair.second], half)
+            gather(pair.cells, self._covariance(pair, blocks), z[pair.second], half)
             total += (1 + (pair.first != pair.second)) * np.einsum("an,an->n", half, z[pair.first])
         return total
 

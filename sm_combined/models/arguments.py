@@ -32,7 +32,11 @@ def _callers_names(eval_env: Any) -> Mapping[str, Any]:
 
 
 def family_of(
-    kind: type[Family], given: Collection[str], overdispersion: Any, link: Any = None
+    kind: type[Family],
+    given: Collection[str],
+    overdispersion: Any,
+    link: Any = None,
+    residual: Any = True,
 ) -> Family:
     """The family that the constructor's options describe; ``given`` names its other arguments."""
     choose("overdispersion", overdispersion, (True, False, "linear")[: 3 if kind is Poisson else 2])
@@ -47,6 +51,14 @@ def family_of(
     if kind is Binomial:
         choose("link", link, tuple(LINKS))
         return Binomial(bool(overdispersion), link=link)
+    if kind is Gaussian:
+        choose("residual", residual, (True, False))
+        if "dispersion" in given and not residual:
+            raise ValueError(
+                "dispersion= describes the white noise, so it needs residual=True. For a variance "
+                "at each occasion, write ar1(t|g, heterogeneous=True) or us(t|g)."
+            )
+        return Gaussian(bool(overdispersion), residual=bool(residual))
     return kind(bool(overdispersion))
 
 

@@ -1,9 +1,12 @@
 """The linear mixed model."""
 
+from dataclasses import replace
 from typing import Any
 
+from sm_combined.covariance.processes import Process
 from sm_combined.estimation.optimisers import OPTIMISERS
 from sm_combined.estimation.points import Rule
+from sm_combined.families.base import Family
 from sm_combined.families.gaussian import Gaussian
 from sm_combined.models.base import MOST_STEPS, CombinedModel
 from sm_combined.results.linear import LinearMixedResults
@@ -18,11 +21,15 @@ class LinearMixed(CombinedModel):
     ----------
     endog : str or array_like
         A formula in lme4's syntax, such as ``"yield ~ rep + (1|gen) + (1|rep:block)"``, or the
-        measurements.
+        measurements. Trajectories over a time ``t`` are written ``us(t|g)``,
+        ``ar1(t|g, heterogeneous=False)``, ``rr(t|g, degree=2)``, ``sad(t|g, order=1, degree=2)``
+        and ``cp(t|g, degree=1, stationary=True)``.
     exog : DataFrame or array_like, optional
         The data of the formula, or the fixed-effect matrix.
     dispersion : str or array_like, optional
         A formula for the log residual variance, such as ``"~ site"``; see `PoissonGammaNormal`.
+    residual : bool
+        False drops the white noise. A trajectory of the individuals must then take its place.
     formula, data, groups, exog_re, re_formula, relationships, offset : optional
         As in `PoissonGammaNormal`.
     subset, missing, eval_env : optional
@@ -52,12 +59,17 @@ class LinearMixed(CombinedModel):
         re_formula: str | None = None,
         relationships: Any = None,
         dispersion: Any = None,
+        residual: bool = True,
         offset: Any = None,
         subset: Any = None,
         missing: str = "drop",
         eval_env: Any = None,
     ) -> None:
         self._build({name: value for name, value in locals().items() if name != "self"})
+
+    def _variant(self, family: Family, with_terms: bool) -> Any:
+        assert isinstance(family, Gaussian)
+        return super()._variant(family if with_terms else replace(family, residual=True), with_terms)
 
     def fit(  # type: ignore[override]
         self,
@@ -93,5 +105,11 @@ class LinearMixed(CombinedModel):
         """
         choose("reml", reml, (True, False))
         choose("method", method, ("auto", *OPTIMISERS))
+        for term in self._problem.design.terms:
+            if nobound and isinstance(term.covariance, Process):
+                raise ValueError(
+                    f"nobound=True does not go with ar1, sad or cp: the covariance of {term.name!r} "
+                    "is that of a process, and cannot be negative. It does go with us and rr."
+                )
         rule = Rule("reml" if reml else "ml", nobound=bool(nobound))
         return self._estimate(rule, method, start_params, maxiter, cov_type, use_t, disp)

@@ -28,7 +28,8 @@ class LinearMixedResults(CombinedResults):
     reml : bool
         Whether ``llf`` is the restricted likelihood.
     scale : float
-        The residual variance; with ``dispersion``, its mean over the rows.
+        The residual variance; with ``dispersion``, its mean over the rows. It is 0 with
+        ``residual=False``.
     """
 
     def __init__(self, model: Any, fit: Any, use_t: bool) -> None:
@@ -39,7 +40,9 @@ class LinearMixedResults(CombinedResults):
     @property
     def residual_variances(self) -> pd.Series:
         """The residual variance of each level of ``dispersion``, or of each row if it has none."""
-        fit, part = self._fit, self._fit.coordinates.parts["v"]
+        fit, part = self._fit, self._fit.coordinates.parts.get("v")
+        if part is None:
+            return pd.Series(0.0, ["residual"], name="variance")
         if part.is_linked:
             return pd.Series(fit.shapes.v, fit.design.index, name="variance")
         levels = part.submodel.levels if part.submodel else ["residual"]

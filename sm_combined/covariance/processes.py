@@ -1,0 +1,234 @@
+"""Covariances over time that have few parameters (Jaffrezic and Thompson's structures).
+
+Each is ``s^2 C``. The entries are s, the coefficients of a log variance in x, which is time
+rescaled to [-1, 1], and those of the dependence. As with a Cholesky factor, a variance of zero and
+a correlation of one are ordinary points, where an entry is zero.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy import linalg
+
+from sm_combined.arrays import Bools, Floats
+from sm_combined.covariance.blocks import BlockCovariance
+
+_STEP = 1e-7
+
+
+def rescaled(times: Floats, knots: Floats) -> Floats:
+    """x, which is -1 at the first knot and 1 at the last."""
+    return 2 * (times - knots[0]) / (knots[-1] - knots[0]) - 1
+
+
+def _jacobian_of(gradient: Callable[[Floats], Floats], entries: Floats) -> Floats:
+    steps = _STEP * np.maximum(abs(entries), 1e-2)
+    moved = np.array([gradient(entries + step) for step in np.diag(steps)])
+    hessian = (moved - gradient(entries)) / steps[:, None]
+    return (hessian + hessian.T) / 2
+
+
+class Process(BlockCovariance, ABC):
+    """The covariance of a process at its ``knots``, whose values there are the effects.
+
+    ``trends`` and ``dependence`` name the parameters after the first, with ``{}`` for the term.
+    """
+
+    _variance_name = "var({})"
+
+    def __init__(self, knots: Floats, trends: Sequence[str], dependence: Sequence[str]) -> None:
+        self.knots, self.size = knots, knots.size
+        self._names = [self._variance_name, *trends, *dependence]
+        self._trend, self._dependence = slice(1, 1 + len(trends)), slice(1 + len(trends), None)
+        self.whiten, self.block_of = np.eye(self.size), np.zeros(self.size, np.intp)
+        self.rows = self.columns = np.zeros(len(self._names), np.intp)
+        self.is_variance = np.arange(len(self._names)) == 0
+        #: The entry that is zero when all correlations are one, if there is one.
+        self.is_decay: Bools = np.zeros(len(self._names), bool)
+
+    @abstractmethod
+    def _unit(self, entries: Floats) -> Floats:
+        """C."""
+
+    @abstractmethod
+    def _unit_slopes(self, entries: Floats, unit: Floats) -> list[Floats]:
+        """The derivative of C in each entry after the first."""
+
+    @abstractmethod
+    def approximate(self, matrix: Floats) -> Floats:
+        """Entries whose covariance is like this positive definite one."""
+
+    def _report(self, dependence: Floats) -> tuple[Floats, Floats]:
+        """The dependence as it is reported, and the Jacobian of that."""
+        return dependence, np.eye(dependence.size)
+
+    def _locate(self, reported: Floats, least: float) -> Floats | None:
+        """The inverse of `_report`, keeping ``least`` away from a boundary."""
+        return reported
+
+    def rho_limits(self, rho: float, reach: float) -> Floats:
+        """Limits within the range of the correlation, given the half width of Wald's."""
+        return np.tanh(np.arctanh(rho) + np.array([-1, 1]) * reach / (1 - rho**2))
+
+    def names(self, term: str, effects: Sequence[str]) -> list[str]:
+        return [name.replace("{}", term, 1) for name in self._names]
+
+    def whitened(self, entries: Floats) -> Floats:
+        return entries[0] ** 2 * self._unit(entries)
+
+    def matrix(self, entries: Floats) -> Floats:
+        return self.whitened(entries)
+
+    def derivatives(self, entries: Floats) -> Floats:
+        unit = self._unit(entries)
+        slopes = np.array([unit, *self._unit_slopes(entries, unit)])
+        slopes[0] *= 2 * entries[0]
+        slopes[1:] *= entries[0] ** 2
+        return slopes
+
+    def bend(self, entries: Floats, slope: Floats) -> Floats:
+        return _jacobian_of(lambda at: np.tensordot(self.derivatives(at), slope, 2), entries)
+
+    def directions(self) -> Floats:
+        """Those at a point with nothing special about it."""
+        return self.derivatives(self.start(1.0) + 0.1 / np.arange(1, self.rows.size + 1))
+
+    def reported(self, entries: Floats) -> Floats:
+        dependence = self._report(entries[self._dependence])[0]
+        return np.concatenate([entries[:1] ** 2, entries[self._trend], dependence])
+
+    def jacobian(self, entries: Floats) -> Floats:
+        jacobian, at = np.eye(entries.size), self._dependence
+        jacobian[0, 0], jacobian[at, at] = 2 * entries[0], self._report(entries[at])[1]
+        return jacobian
+
+    def curvature(self, entries: Floats, weights: Floats) -> Floats:
+        return _jacobian_of(lambda at: weights @ self.jacobian(at), entries)
+
+    def entries(self, values: Floats, smallest_pivot: float = 0.0) -> Floats | None:
+        dependence = self._locate(values[self._dependence], 1e-4 * (smallest_pivot > 0))
+        if values[0] < 0 or dependence is None:
+            return None
+        root = max(np.sqrt(values[0]), smallest_pivot)
+        return np.concatenate([[root], values[self._trend], dependence])
+
+    def start(self, deviation: float) -> Floats:
+        x = rescaled(self.knots, self.knots)
+        return self.approximate(deviation**2 * np.exp(-abs(x[:, None] - x) / 2))
+
+    def ray(self, effect: int) -> Floats:
+        return self.is_variance.astype(float)
+
+    def step_scales(self, unit: float) -> Floats:
+        return np.where(self.is_variance, 0.5 * unit, np.where(self._is_trend, 2.0, 0.5))
+
+    @property
+    def _is_trend(self) -> Bools:
+        return np.isin(np.arange(self.rows.size), np.arange(self.rows.size)[self._trend])
+
+    def on_boundary(self, entries: Floats) -> Bools:
+        return self.idle(entries == 0, np.zeros(entries.size, bool))
+
+    def idle(self, zero: Bools, negligible: Bools) -> Bools:
+        """Without a variance nothing else matters, and without decay nothing after it."""
+        return zero[0] | np.logical_or.accumulate(self.is_decay & (zero | negligible))
+
+    def _fit_trend(self, columns: Floats, variances: Floats) -> Floats:
+        """s and the coefficients, by least squares on the log scale."""
+        design = np.column_stack([np.ones(variances.size), columns.T])
+        level, *trend = np.linalg.lstsq(design, np.log(variances), rcond=None)[0]
+        return np.array([np.exp(level / 2), *trend])
+
+
+def trend_names(degree: int, stem: str = "log_var") -> list[str]:
+    """Of the coefficients of x, x^2 and so on."""
+    return [f"{stem}({{}}, x{f'^{power}' * (power > 1)})" for power in range(1, degree + 1)]
+
+
+def powers(x: Floats, degree: int) -> Floats:
+    """x, x^2 and so on, along a new first axis."""
+    return np.array([x**power for power in range(1, degree + 1)]).reshape(degree, *x.shape)
+
+
+def neighbour_correlations(matrix: Floats) -> Floats:
+    """Those of each occasion with the next."""
+    deviations = np.sqrt(matrix.diagonal())
+    return matrix.diagonal(1) / (deviations[1:] * deviations[:-1])
+
+
+class Autoregression(Process):
+    """``rho^lag`` in occasions, with ``rho = cos(entry)``.
+
+    The variance is constant, or each of the occasions named ``later`` has its own.
+    """
+
+    def __init__(self, knots: Floats, later: Sequence[str] = ()) -> None:
+        super().__init__(knots, [f"log_var_ratio({{}}, {name})" for name in later], ["rho({})"])
+        self.is_decay[-1] = True
+        self._columns = np.eye(self.size)[1 : 1 + len(later)]
+        self._lags = abs(np.subtract.outer(*[np.arange(self.size)] * 2))
+
+    def _spread(self, entries: Floats) -> Floats:
+        deviations = np.exp(entries[self._trend] @ self._columns / 2)
+        return np.outer(deviations, deviations)
+
+    def _unit(self, entries: Floats) -> Floats:
+        return self._spread(entries) * np.cos(entries[-1]) ** self._lags
+
+    def _unit_slopes(self, entries: Floats, unit: Floats) -> list[Floats]:
+        in_rho = self._lags * np.cos(entries[-1]) ** (self._lags - 1).clip(0)
+        in_trend = [unit * (column[:, None] + column) / 2 for column in self._columns]
+        return [*in_trend, -np.sin(entries[-1]) * self._spread(entries) * in_rho]
+
+    def _report(self, dependence: Floats) -> tuple[Floats, Floats]:
+        return np.cos(dependence), -np.sin(dependence)[None]
+
+    def _locate(self, reported: Floats, least: float) -> Floats | None:
+        return np.arccos(reported).clip(least, np.pi - least) if abs(reported[0]) <= 1 else None
+
+    def approximate(self, matrix: Floats) -> Floats:
+        rho = neighbour_correlations(matrix).mean().clip(-0.99, 0.99)
+        return np.append(self._fit_trend(self._columns, matrix.diagonal()), np.arccos(rho))
+
+
+class Antedependence(Process):
+    """``g_j = sum_m phi_m g_(j-m) + w_j``, with a polynomial for ``log var(w_j)``.
+
+    So ``C = U diag(var w) U'``, where the inverse of U has ``-phi_m`` on subdiagonal m.
+    """
+
+    _variance_name = "innovation_var({})"
+
+    def __init__(self, knots: Floats, order: int, degree: int) -> None:
+        lags = range(1, order + 1)
+        trends = trend_names(degree, "log_innovation_var")
+        super().__init__(knots, trends, [f"phi{lag}({{}})" for lag in lags])
+        self._columns = powers(rescaled(knots, knots), degree)
+        self._shifts = np.array([np.eye(self.size, k=-lag) for lag in lags])
+
+    def _differences(self, phi: Floats) -> Floats:
+        return np.eye(self.size) - np.tensordot(phi, self._shifts, 1)
+
+    def _parts(self, entries: Floats) -> tuple[Floats, Floats]:
+        differences = self._differences(entries[self._dependence])
+        sums = linalg.lapack.dtrtri(differences, lower=1)[0]
+        return sums, np.exp(entries[self._trend] @ self._columns)
+
+    def _unit(self, entries: Floats) -> Floats:
+        sums, innovations = self._parts(entries)
+        return sums * innovations @ sums.T
+
+    def _unit_slopes(self, entries: Floats, unit: Floats) -> list[Floats]:
+        sums, innovations = self._parts(entries)
+        in_trend = [sums * (innovations * column) @ sums.T for column in self._columns]
+        return [*in_trend, *(half + half.T for half in sums @ self._shifts @ unit)]
+
+    def approximate(self, matrix: Floats) -> Floats:
+        phi = np.zeros(len(self._shifts))
+        phi[0] = matrix.diagonal(1).sum() / matrix.diagonal()[:-1].sum()
+        differences = self._differences(phi)
+        innovations = (differences @ matrix @ differences.T).diagonal()
+        return np.append(self._fit_trend(self._columns, innovations), phi)

@@ -1,0 +1,146 @@
+"""Random terms over time, such as ``sad(day|animal)``: their time axis and their design."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.polynomial import legendre
+
+from sm_combined.arrays import Floats
+from sm_combined.covariance.character import CharacterProcess
+from sm_combined.covariance.processes import Antedependence, Autoregression, Process, rescaled
+from sm_combined.design.columns import Column, Labels, name_rows
+from sm_combined.design.formula import Structure
+from sm_combined.design.frame import Frame
+from sm_combined.errors import DataError, listing
+from sm_combined.labels import label_key, plain_label
+
+MOST_OCCASIONS = {"us": 30, "ar1": 200, "sad": 200}
+#: With more distinct times than this, a curve is reported at evenly spaced ones.
+MOST_KNOTS = 40
+_EVEN_KNOTS = 11
+_MOST_CELLS = 10**8  # rows times occasions
+
+
+@dataclass(frozen=True)
+class TimeAxis:
+    """Codes the times of a term, for the fitted rows and for new ones.
+
+    ``knots`` are the occasions, numbered if they are labels. For ``rr`` and ``cp`` they are only
+    where curves are reported by default.
+    """
+
+    structure: Structure
+    text: str  # the time as the formula has it
+    knots: Floats
+    labels: list[Any]  # of the knots
+    is_numeric: bool
+
+    @property
+    def column(self) -> str:
+        return self.structure.time
+
+    @property
+    def is_continuous(self) -> bool:
+        return self.structure.kind in ("rr", "cp")
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """Of the effects."""
+        if self.structure.kind == "rr":
+            degrees = range(1, self.structure.degree + 1)
+            return ("Intercept", *(f"P{degree}({self.column})" for degree in degrees))
+        return tuple(f"{self.column}[{label_key(label)}]" for label in self.labels)
+
+    def process(self) -> Process | None:
+        """None where the effects have an unstructured covariance."""
+        structure = self.structure
+        if structure.kind == "ar1":
+            return Autoregression(self.knots, self.names[1:] * structure.heterogeneous)
+        if structure.kind == "sad":
+            return Antedependence(self.knots, structure.order, structure.degree)
+        if structure.kind == "cp":
+            return CharacterProcess(self.knots, structure.degree, structure.stationary)
+        return None
+
+    def times(self, column: Column, index: pd.Index) -> Floats:
+        """A number for each row, which must be a time at which the structure is defined."""
+        if isinstance(column, Labels):
+            shown, at = column.values(), column.positions_in(self.labels)
+            times = np.where(at < 0, np.nan, self.knots[at])
+        else:
+            shown = times = column.astype(float)
+        if self.is_continuous:
+            is_positive = not self.structure.stationary
+            bad = ~np.isfinite(times) | (is_positive & (times <= 0))
+            need = "finite times"
+            need = "positive times, to transform them: move the origin" if is_positive else need
+        else:
+            bad, need = ~np.isin(times, self.knots), f"one of its occasions, {listing(self.labels)}"
+        if bad.any():
+            raise DataError(
+                f"Column {self.column!r} has {name_rows(index, bad, shown)}, but "
+                f"{self.structure} needs {need}."
+            )
+        return times
+
+    def design(self, times: Floats) -> Floats:
+        """Legendre polynomials, or else weights on the knots, which at a knot are indicators."""
+        knots = self.knots
+        if self.structure.kind == "rr":
+            return np.ascontiguousarray(
+                legendre.legvander(rescaled(times, knots), self.structure.degree)
+            )
+        before = (np.searchsorted(knots, times) - 1).clip(0, knots.size - 2)
+        share = (times - knots[before]) / np.diff(knots)[before]
+        design, rows = np.zeros((times.size, knots.size)), np.arange(times.size)
+        design[rows, before], design[rows, before + 1] = 1 - share, share
+        return design
+
+    def matrix(self, frame: Frame) -> Floats:
+        return self.design(self.times(frame.columns[self.column], frame.index))
+
+
+def _require_enough(structure: Structure, count: int, rows: int) -> None:
+    """Refuse a structure that has too few or too many distinct times."""
+    has = f"but {structure.time!r} has {count}"
+    needs = {"": 2, "degree": structure.degree + 1, "order": structure.order + 1}
+    for option, needed in needs.items():
+        if count < needed:
+            advice = f"Lower it to {option}={count - 1}." if option else "Use (1|group) instead."
+            reason = f" for {option}={needed - 1}" if option else ""
+            raise DataError(
+                f"{structure} needs at least {needed} distinct times{reason}, {has}. {advice}"
+            )
+    most = min(MOST_OCCASIONS.get(structure.kind, np.inf), _MOST_CELLS // rows)
+    if structure.kind in MOST_OCCASIONS and count > most:
+        raise DataError(
+            f"{structure} takes at most {most} occasions, {has}. Group the times into occasions, "
+            "or use rr or cp, which take continuous times."
+        )
+
+
+def time_axis(structure: Structure, text: str, frame: Frame, is_ordered: bool) -> TimeAxis:
+    """The axis of the fitted rows. ``is_ordered`` says that labels come in the user's own order."""
+    column, kind = frame.columns[structure.time], structure.kind
+    if isinstance(column, Labels) and all(type(x) in (int, float) for x in column.levels):
+        column = np.array(column.levels, float)[column.codes]
+    if isinstance(column, Labels):
+        if kind in ("rr", "cp") or not (is_ordered or kind == "us"):
+            other = "" if kind in ("rr", "cp") else ", or a Categorical in the order of time"
+            raise DataError(
+                f"{structure} needs numbers in column {structure.time!r}{other}, but it has "
+                f"{listing(column.levels)}."
+            )
+        _require_enough(structure, len(column.levels), len(frame.index))
+        return TimeAxis(structure, text, np.arange(len(column.levels), dtype=float), column.levels, False)
+    frame.require_finite(column.astype(float), f"The time {structure.time!r}")
+    knots = np.unique(column).astype(float)
+    _require_enough(structure, knots.size, len(frame.index))
+    if kind in ("rr", "cp") and knots.size > MOST_KNOTS:
+        knots = np.linspace(knots[0], knots[-1], max(_EVEN_KNOTS, structure.degree + 1))
+    return TimeAxis(structure, text, knots, [plain_label(knot) for knot in knots], True)

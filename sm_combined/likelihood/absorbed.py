@@ -1,0 +1,120 @@
+"""Which random terms join the residual covariance R, and what they add to it.
+
+Henderson's equations need an R that has an inverse, and effects at times that the levels share. So
+without white noise, or at continuous times, a term goes into R, which is then block diagonal. An
+individual's own trajectory always does, since that is faster.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from sm_combined.arrays import Floats, Ints
+from sm_combined.covariance.blocks import BlockCovariance
+from sm_combined.covariance.character import CharacterProcess
+from sm_combined.design.terms import RandomTerm, individual_term
+from sm_combined.errors import DataError, listing
+from sm_combined.likelihood.linked import LinkedSystem
+from sm_combined.linalg.block_diagonal import BlockLayout
+
+#: Pairs of rows in the blocks. A fit holds about twenty arrays of this length.
+MOST_LINKS = 25 * 10**6
+
+
+def _is_sparsely_recorded(term: RandomTerm) -> bool:
+    """Whether a character process has so many effects that its rows are the cheaper form."""
+    rows, effects = term.codes.size, len(term.levels) * len(term.effects)
+    is_dense = term.relationship is not None and not sparse.issparse(term.relationship.precision)
+    is_process = isinstance(term.covariance, CharacterProcess)
+    return is_process and is_dense and 2 * rows < effects and rows**2 <= MOST_LINKS
+
+
+def absorbed_terms(terms: Sequence[RandomTerm], has_noise: bool) -> list[int]:
+    """The positions of the terms that go into R."""
+    own = individual_term(terms)
+    if own is not None and own.relationship and has_noise:
+        own = None
+    return [
+        t
+        for t, term in enumerate(terms)
+        if term.axis and (term is own or term.is_off_knots or _is_sparsely_recorded(term))
+    ]
+
+
+def _blocks(terms: Sequence[RandomTerm]) -> Ints:
+    """A code for each set of rows that these terms connect."""
+    rows = np.arange(terms[0].codes.size)
+    if any(term.relationship for term in terms):
+        return 0 * rows
+    leaders = [np.unique(term.codes, return_index=True)[1][term.codes] for term in terms]
+    edges = np.tile(rows, len(terms)), np.concatenate(leaders)
+    graph = sparse.coo_array((np.ones(edges[0].size), edges), (rows.size, rows.size))
+    return csgraph.connected_components(graph, directed=False)[1].astype(np.intp)
+
+
+class AbsorbedTerm:
+    """A term's part of R. Each link has one entry of its covariance, its kind, times a weight."""
+
+    def __init__(self, term: RandomTerm, layout: BlockLayout) -> None:
+        self._layout, first, second = layout, layout.first, layout.second
+        if term.relationship:
+            recorded, codes = np.unique(term.codes, return_inverse=True)
+            self.weights = term.kinship(recorded)[recorded][codes[first], codes[second]]
+        else:
+            self.weights = (term.codes[first] == term.codes[second]).astype(float)
+        times, at = np.unique(term.times, return_inverse=True)
+        self._pairs = None
+        if term.is_off_knots:
+            keys = np.minimum(at[first], at[second]) * times.size
+            keys += np.maximum(at[first], at[second])
+            self._kinds, found = pd.factorize(keys * (self.weights != 0))
+            self._pairs, self._shape = (times, *np.divmod(found[:, None], times.size)), (found.size, 1)
+        else:
+            scales = term.covariance.whiten.diagonal()[at]
+            self.weights *= scales[first] * scales[second]
+            self._kinds, self._shape = at[first] * times.size + at[second], (times.size, times.size)
+
+    def view(self, covariance: BlockCovariance) -> BlockCovariance:
+        """The covariance whose matrices have an entry for each kind."""
+        if self._pairs is None:
+            return covariance
+        assert isinstance(covariance, CharacterProcess)
+        return covariance.between(*self._pairs)
+
+    def spread(self, matrix: Floats) -> Floats:
+        """The part of R, from the whitened covariance."""
+        return matrix.ravel()[self._kinds] * self.weights
+
+    def collect(self, slopes: Floats) -> Floats:
+        """Derivatives in the entries of R, as those in the whitened covariance."""
+        size = self._shape[0] * self._shape[1]
+        return np.bincount(self._kinds, slopes * self.weights, size).reshape(self._shape)
+
+    def times(self, moves: Floats, vector: Floats) -> Floats:
+        """The product of a vector with the `spread` of each matrix of a stack."""
+        weights, table = self.weights * vector[self._layout.second], moves.reshape(len(moves), -1)
+        return self._layout.row_sums(weights, self._kinds, table.T)
+
+
+class Absorption:
+    """The layout of R, the terms in it by position, and the system of those that are ``kept``."""
+
+    def __init__(self, terms: Sequence[RandomTerm], positions: Sequence[int]) -> None:
+        codes = _blocks([terms[t] for t in positions])
+        sizes = np.bincount(codes)
+        if sizes @ sizes > MOST_LINKS:
+            raise DataError(
+                f"The trajectories of {listing(terms[t].name for t in positions)} tie together "
+                f"{sizes @ sizes:,} pairs of records, in sets of up to {sizes.max():,}, and the "
+                f"limit is {MOST_LINKS:,}. Round continuous times to 40 values or fewer, use rr, "
+                "or add a term without relationships for the individuals."
+            )
+        self.layout = BlockLayout(codes)
+        self.parts = {t: AbsorbedTerm(terms[t], self.layout) for t in positions}
+        self.kept = [t for t in range(len(terms)) if t not in positions]
+        self.system = LinkedSystem([terms[t] for t in self.kept], self.layout)
