@@ -108,6 +108,10 @@ class BlockCovariance:
         """The entries to hold at zero along with these: the negligible ones below a zero pivot."""
         return negligible & zero[self.is_variance][self.columns]
 
+    def saturated(self, entries: Floats) -> Bools:
+        """The entries that have gone so far towards a limit that they no longer matter."""
+        return np.zeros(entries.size, bool)
+
     def approximate(self, matrix: Floats) -> Floats:
         """Entries whose covariance is like this positive definite one."""
         entries = self.entries(matrix[self.rows, self.columns])

@@ -1,7 +1,7 @@
 """The character process: ``v(s) v(t) rho^|f(s) - f(t)|``, at any times.
 
 ``log v^2`` is a polynomial in x. f is time itself, or ``(t^lambda - 1) / lambda``. Inside the fit,
-f is scaled to span about 1, and the correlation is ``exp(-entry^2 |f(s) - f(t)|)``.
+f is scaled to run from 0 to 1, and the correlation is ``exp(-entry^2 |f(s) - f(t)|)``.
 
 Its rows are coded by their weights in a linear interpolation between the knots. At a knot that is
 an indicator, and anywhere it gives back the time.
@@ -14,7 +14,7 @@ import copy
 import numpy as np
 from scipy import special
 
-from sm_combined.arrays import Floats, Ints
+from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.covariance.processes import (
     Process,
     neighbour_correlations,
@@ -25,21 +25,23 @@ from sm_combined.covariance.processes import (
 from sm_combined.covariance.relationship import Relationship
 
 
-def _exprel_slope(z: Floats) -> Floats:
-    small = abs(z) < 1e-4
+def _log_exprel_slope(z: Floats) -> Floats:
+    small = abs(z) < 1e-2
     safe = np.where(small, 1.0, z)
-    return np.where(small, 0.5 + z / 3 + z**2 / 8, (np.exp(safe) - special.exprel(safe)) / safe)
+    return 0.5 + np.where(small, z / 12 - z**3 / 720, 0.5 / np.tanh(safe / 2) - 1 / safe)
 
 
 class CharacterProcess(Process):
-    """Its matrices are at the knots, or at the pairs of times given to `between`."""
+    """Its matrices are at the knots, or at the pairs of times given to `between`.
 
-    def __init__(self, knots: Floats, degree: int, stationary: bool) -> None:
-        super().__init__(knots, trend_names(degree), ["rho({})", "lambda({})"][: 2 - stationary])
+    ``gap`` is the least distance between two of the fitted times.
+    """
+
+    def __init__(self, knots: Floats, gap: float, degree: int, stationary: bool) -> None:
+        columns, dependence = powers(rescaled(knots, knots), degree), ["rho({})", "lambda({})"]
+        super().__init__(knots, columns, trend_names(degree), dependence[: 2 - stationary])
         self.is_decay[degree + 1] = True
-        self._degree, self.is_stationary = degree, stationary
-        self._span = knots[-1] - knots[0]
-        self._middle = 1.0 if stationary else np.sqrt(knots[0] * knots[-1])
+        self._degree, self.is_stationary, self._gap = degree, stationary, gap
         self._times = knots
         self._first, self._second = np.arange(self.size)[:, None], np.arange(self.size)
 
@@ -56,19 +58,36 @@ class CharacterProcess(Process):
         return pairs.matrix(entries)
 
     def variances(self, design: Floats, entries: Floats) -> Floats:
-        return entries[0] ** 2 * self._deviations(entries, design @ self.knots) ** 2
+        return self._level(entries)[0] * self._deviations(entries, design @ self.knots) ** 2
 
     def is_off_knots(self, design: Floats) -> bool:
-        return np.count_nonzero(design) > len(design)
+        return bool(np.count_nonzero(design) > len(design))
+
+    def saturated(self, entries: Floats) -> Bools:
+        """A correlation that has died out between knots may be alive between closer times."""
+        times = np.append(self.knots, self.knots[0] + self._gap)
+        at = np.arange(times.size)
+        return Process.saturated(self.between(times, at[:, None], at), entries)
 
     def _deviations(self, entries: Floats, times: Floats) -> Floats:
         return np.exp(entries[self._trend] @ powers(rescaled(times, self.knots), self._degree) / 2)
 
     def _clock(self, entries: Floats, times: Floats) -> Floats:
         if self.is_stationary:
-            return (times - self.knots[0]) / self._span
-        logs = np.log(times / self._middle)
-        return logs * special.exprel(entries[-1] * logs) * self._middle / self._span
+            return (rescaled(times, self.knots) + 1) / 2
+        return self._transformed(entries[-1], times) / self._transformed(
+            entries[-1], self.knots[-1]
+        )
+
+    def _transformed(self, power: float, times: Floats) -> Floats:
+        """f, of the times over the first knot."""
+        logs = np.log(times / self.knots[0])
+        return logs * special.exprel(power * logs)
+
+    def _growth(self, power: float, times: Floats) -> Floats:
+        """The derivative of the log of `_transformed` in the power."""
+        logs = np.log(times / self.knots[0])
+        return logs * _log_exprel_slope(power * logs)
 
     def _lags(self, clock: Floats) -> Floats:
         return clock[self._first] - clock[self._second]
@@ -82,24 +101,30 @@ class CharacterProcess(Process):
     def _unit_slopes(self, entries: Floats, unit: Floats) -> list[Floats]:
         halves = powers(rescaled(self._times, self.knots), self._degree) / 2
         slopes = [unit * (half[self._first] + half[self._second]) for half in halves]
-        decay, lags = entries[self._degree + 1], self._lags(self._clock(entries, self._times))
+        decay, clock = entries[self._degree + 1], self._clock(entries, self._times)
+        lags, power = self._lags(clock), entries[-1]
         slopes.append(-2 * decay * abs(lags) * unit)
         if not self.is_stationary:
-            logs = np.log(self._times / self._middle)
-            in_power = logs**2 * _exprel_slope(entries[-1] * logs) * self._middle / self._span
+            in_power = clock * (
+                self._growth(power, self._times) - self._growth(power, self.knots[-1])
+            )
             slopes.append(-(decay**2) * np.sign(lags) * self._lags(in_power) * unit)
         return slopes
 
     def _pace(self, dependence: Floats) -> float:
         """How far the scaled f moves for each unit of the reported one."""
-        power = 1.0 if self.is_stationary else dependence[1]
-        return float(self._middle ** (1 - power) / self._span)
+        first, last = self.knots[[0, -1]]
+        if self.is_stationary:
+            return 1 / (last - first)
+        return float(first ** -dependence[1] / self._transformed(dependence[1], last))
 
     def _report(self, dependence: Floats) -> tuple[Floats, Floats]:
         pace, decay = self._pace(dependence), dependence[0]
         rho, jacobian = np.exp(-pace * decay**2), np.eye(dependence.size)
-        slopes = rho * pace * decay * np.array([-2, decay * np.log(self._middle)])
-        jacobian[0] = slopes[: dependence.size]
+        jacobian[0, 0] = -2 * rho * pace * decay
+        if not self.is_stationary:
+            growth = np.log(self.knots[0]) + self._growth(dependence[1], self.knots[-1])
+            jacobian[0, 1] = rho * pace * decay**2 * growth
         return np.append(rho, dependence[1:]), jacobian
 
     def _locate(self, reported: Floats, least: float) -> Floats | None:
@@ -113,9 +138,8 @@ class CharacterProcess(Process):
 
     def approximate(self, matrix: Floats) -> Floats:
         decay = np.sqrt(-np.log(neighbour_correlations(matrix).clip(0.1, 0.995)).sum())
-        columns = powers(rescaled(self.knots, self.knots), self._degree)
         dependence = [decay, 1.0][: 2 - self.is_stationary]
-        return np.append(self._fit_trend(columns, matrix.diagonal()), dependence)
+        return np.append(self._fit_trend(matrix.diagonal()), dependence)
 
     def draw(
         self,
@@ -139,4 +163,4 @@ class CharacterProcess(Process):
             kept = np.exp(last[moved] - clock[rows[0]])[:, None].clip(max=1)
             state[moved] = kept * state[moved] + np.sqrt(1 - kept**2) * fresh
             drawn[rows], last[moved] = state[codes[rows]], clock[rows[0]]
-        return entries[0] * self._deviations(entries, times) * drawn.T
+        return np.sqrt(self._level(entries)[0]) * self._deviations(entries, times) * drawn.T

@@ -1,8 +1,10 @@
 """Covariances over time that have few parameters (Jaffrezic and Thompson's structures).
 
-Each is ``s^2 C``. The entries are s, the coefficients of a log variance in x, which is time
+Each is ``s^2 C / m``. The entries are s, the coefficients of a log variance in x, which is time
 rescaled to [-1, 1], and those of the dependence. As with a Cholesky factor, a variance of zero and
-a correlation of one are ordinary points, where an entry is zero.
+a correlation of one are ordinary points, where an entry is zero. m is the mean over time of the
+variance that the coefficients give. So s stays finite when they run off to put all the variance on
+one or two occasions.
 """
 
 from __future__ import annotations
@@ -17,6 +19,8 @@ from sm_combined.arrays import Bools, Floats
 from sm_combined.covariance.blocks import BlockCovariance
 
 _STEP = 1e-7
+# An entry that moves the covariance by less than this share has reached a limit.
+_SATURATED = 1e-6
 
 
 def rescaled(times: Floats, knots: Floats) -> Floats:
@@ -35,12 +39,15 @@ class Process(BlockCovariance, ABC):
     """The covariance of a process at its ``knots``, whose values there are the effects.
 
     ``trends`` and ``dependence`` name the parameters after the first, with ``{}`` for the term.
+    ``columns`` has a row for each trend: what it multiplies in the log variance at each knot.
     """
 
     _variance_name = "var({})"
 
-    def __init__(self, knots: Floats, trends: Sequence[str], dependence: Sequence[str]) -> None:
-        self.knots, self.size = knots, knots.size
+    def __init__(
+        self, knots: Floats, columns: Floats, trends: Sequence[str], dependence: Sequence[str]
+    ) -> None:
+        self.knots, self.size, self._trend_columns = knots, knots.size, columns
         self._names = [self._variance_name, *trends, *dependence]
         self._trend, self._dependence = slice(1, 1 + len(trends)), slice(1 + len(trends), None)
         self.whiten, self.block_of = np.eye(self.size), np.zeros(self.size, np.intp)
@@ -76,17 +83,28 @@ class Process(BlockCovariance, ABC):
     def names(self, term: str, effects: Sequence[str]) -> list[str]:
         return [name.replace("{}", term, 1) for name in self._names]
 
+    def _level(self, entries: Floats) -> tuple[float, Floats]:
+        """``s^2 / m``, and its derivatives in s and the coefficients."""
+        weights = np.exp(entries[self._trend] @ self._trend_columns)
+        level = entries[0] ** 2 / weights.mean()
+        in_trend = -level * (self._trend_columns @ weights) / weights.sum()
+        return level, np.append(2 * entries[0] / weights.mean(), in_trend)
+
+    def _with_level(self, level: float, trend: Floats) -> Floats:
+        """The entries, up to those of the dependence, that give this ``s^2 / m``."""
+        return np.append(np.sqrt(level * np.exp(trend @ self._trend_columns).mean()), trend)
+
     def whitened(self, entries: Floats) -> Floats:
-        return entries[0] ** 2 * self._unit(entries)
+        return self._level(entries)[0] * self._unit(entries)
 
     def matrix(self, entries: Floats) -> Floats:
         return self.whitened(entries)
 
     def derivatives(self, entries: Floats) -> Floats:
-        unit = self._unit(entries)
-        slopes = np.array([unit, *self._unit_slopes(entries, unit)])
-        slopes[0] *= 2 * entries[0]
-        slopes[1:] *= entries[0] ** 2
+        unit, (level, in_level) = self._unit(entries), self._level(entries)
+        slopes = np.array([np.zeros(unit.shape), *self._unit_slopes(entries, unit)])
+        slopes *= level
+        slopes[: in_level.size] += in_level[:, None, None] * unit
         return slopes
 
     def bend(self, entries: Floats, slope: Floats) -> Floats:
@@ -98,11 +116,12 @@ class Process(BlockCovariance, ABC):
 
     def reported(self, entries: Floats) -> Floats:
         dependence = self._report(entries[self._dependence])[0]
-        return np.concatenate([entries[:1] ** 2, entries[self._trend], dependence])
+        return np.concatenate([self._level(entries)[:1], entries[self._trend], dependence])
 
     def jacobian(self, entries: Floats) -> Floats:
         jacobian, at = np.eye(entries.size), self._dependence
-        jacobian[0, 0], jacobian[at, at] = 2 * entries[0], self._report(entries[at])[1]
+        jacobian[0, : at.start] = self._level(entries)[1]
+        jacobian[at, at] = self._report(entries[at])[1]
         return jacobian
 
     def curvature(self, entries: Floats, weights: Floats) -> Floats:
@@ -112,8 +131,8 @@ class Process(BlockCovariance, ABC):
         dependence = self._locate(values[self._dependence], 1e-4 * (smallest_pivot > 0))
         if values[0] < 0 or dependence is None:
             return None
-        root = max(np.sqrt(values[0]), smallest_pivot)
-        return np.concatenate([[root], values[self._trend], dependence])
+        level = max(values[0], smallest_pivot**2)
+        return np.append(self._with_level(level, values[self._trend]), dependence)
 
     def start(self, deviation: float) -> Floats:
         x = rescaled(self.knots, self.knots)
@@ -123,24 +142,36 @@ class Process(BlockCovariance, ABC):
         return self.is_variance.astype(float)
 
     def step_scales(self, unit: float) -> Floats:
-        return np.where(self.is_variance, 0.5 * unit, np.where(self._is_trend, 2.0, 0.5))
+        scales = np.where(self.is_variance, 0.5 * unit, 0.5)
+        scales[self._trend] = 2.0
+        return scales
 
-    @property
-    def _is_trend(self) -> Bools:
-        return np.isin(np.arange(self.rows.size), np.arange(self.rows.size)[self._trend])
+    def saturated(self, entries: Floats) -> Bools:
+        found = np.zeros(entries.size, bool)
+        if entries[0] == 0 or not np.isfinite(entries).all():
+            return found
+        entries = np.append(1.0, entries[1:])
+        moves = self.derivatives(entries).reshape(entries.size, -1) / self.matrix(entries).max()
+        moves *= np.maximum(abs(entries), 1)[:, None]
+        for i in range(entries.size):  # what is left once the earlier entries have done their part
+            length = np.linalg.norm(moves[i])
+            found[i] = length < _SATURATED
+            if not found[i]:
+                moves[i + 1 :] -= np.outer(moves[i + 1 :] @ moves[i], moves[i]) / length**2
+        return found
 
     def on_boundary(self, entries: Floats) -> Bools:
-        return self.idle(entries == 0, np.zeros(entries.size, bool))
+        return self.idle(entries == 0, np.zeros(entries.size, bool)) | self.saturated(entries)
 
     def idle(self, zero: Bools, negligible: Bools) -> Bools:
         """Without a variance nothing else matters, and without decay nothing after it."""
         return zero[0] | np.logical_or.accumulate(self.is_decay & (zero | negligible))
 
-    def _fit_trend(self, columns: Floats, variances: Floats) -> Floats:
-        """s and the coefficients, by least squares on the log scale."""
-        design = np.column_stack([np.ones(variances.size), columns.T])
-        level, *trend = np.linalg.lstsq(design, np.log(variances), rcond=None)[0]
-        return np.array([np.exp(level / 2), *trend])
+    def _fit_trend(self, variances: Floats) -> Floats:
+        """The entry s and the coefficients, by least squares on the log scale."""
+        design = np.column_stack([np.ones(variances.size), self._trend_columns.T])
+        found = np.linalg.lstsq(design, np.log(variances), rcond=None)[0]
+        return self._with_level(np.exp(found[0]), found[1:])
 
 
 def trend_names(degree: int, stem: str = "log_var") -> list[str]:
@@ -166,13 +197,13 @@ class Autoregression(Process):
     """
 
     def __init__(self, knots: Floats, later: Sequence[str] = ()) -> None:
-        super().__init__(knots, [f"log_var_ratio({{}}, {name})" for name in later], ["rho({})"])
+        trends = [f"log_var_ratio({{}}, {name})" for name in later]
+        super().__init__(knots, np.eye(knots.size)[1 : 1 + len(later)], trends, ["rho({})"])
         self.is_decay[-1] = True
-        self._columns = np.eye(self.size)[1 : 1 + len(later)]
         self._lags = abs(np.subtract.outer(*[np.arange(self.size)] * 2))
 
     def _spread(self, entries: Floats) -> Floats:
-        deviations = np.exp(entries[self._trend] @ self._columns / 2)
+        deviations = np.exp(entries[self._trend] @ self._trend_columns / 2)
         return np.outer(deviations, deviations)
 
     def _unit(self, entries: Floats) -> Floats:
@@ -180,7 +211,7 @@ class Autoregression(Process):
 
     def _unit_slopes(self, entries: Floats, unit: Floats) -> list[Floats]:
         in_rho = self._lags * np.cos(entries[-1]) ** (self._lags - 1).clip(0)
-        in_trend = [unit * (column[:, None] + column) / 2 for column in self._columns]
+        in_trend = [unit * (column[:, None] + column) / 2 for column in self._trend_columns]
         return [*in_trend, -np.sin(entries[-1]) * self._spread(entries) * in_rho]
 
     def _report(self, dependence: Floats) -> tuple[Floats, Floats]:
@@ -191,7 +222,7 @@ class Autoregression(Process):
 
     def approximate(self, matrix: Floats) -> Floats:
         rho = neighbour_correlations(matrix).mean().clip(-0.99, 0.99)
-        return np.append(self._fit_trend(self._columns, matrix.diagonal()), np.arccos(rho))
+        return np.append(self._fit_trend(matrix.diagonal()), np.arccos(rho))
 
 
 class Antedependence(Process):
@@ -205,8 +236,8 @@ class Antedependence(Process):
     def __init__(self, knots: Floats, order: int, degree: int) -> None:
         lags = range(1, order + 1)
         trends = trend_names(degree, "log_innovation_var")
-        super().__init__(knots, trends, [f"phi{lag}({{}})" for lag in lags])
-        self._columns = powers(rescaled(knots, knots), degree)
+        columns = powers(rescaled(knots, knots), degree)
+        super().__init__(knots, columns, trends, [f"phi{lag}({{}})" for lag in lags])
         self._shifts = np.array([np.eye(self.size, k=-lag) for lag in lags])
 
     def _differences(self, phi: Floats) -> Floats:
@@ -215,7 +246,7 @@ class Antedependence(Process):
     def _parts(self, entries: Floats) -> tuple[Floats, Floats]:
         differences = self._differences(entries[self._dependence])
         sums = linalg.lapack.dtrtri(differences, lower=1)[0]
-        return sums, np.exp(entries[self._trend] @ self._columns)
+        return sums, np.exp(entries[self._trend] @ self._trend_columns)
 
     def _unit(self, entries: Floats) -> Floats:
         sums, innovations = self._parts(entries)
@@ -223,7 +254,7 @@ class Antedependence(Process):
 
     def _unit_slopes(self, entries: Floats, unit: Floats) -> list[Floats]:
         sums, innovations = self._parts(entries)
-        in_trend = [sums * (innovations * column) @ sums.T for column in self._columns]
+        in_trend = [sums * (innovations * column) @ sums.T for column in self._trend_columns]
         return [*in_trend, *(half + half.T for half in sums @ self._shifts @ unit)]
 
     def approximate(self, matrix: Floats) -> Floats:
@@ -231,4 +262,4 @@ class Antedependence(Process):
         phi[0] = matrix.diagonal(1).sum() / matrix.diagonal()[:-1].sum()
         differences = self._differences(phi)
         innovations = (differences @ matrix @ differences.T).diagonal()
-        return np.append(self._fit_trend(self._columns, innovations), phi)
+        return np.append(self._fit_trend(innovations), phi)

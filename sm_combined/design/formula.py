@@ -47,7 +47,7 @@ class _Token(NamedTuple):
 
 @dataclass(frozen=True)
 class Structure:
-    """The covariance over the column ``time`` that a term such as ``sad(t|g, order=2)`` asks for."""
+    """The covariance over the column ``time`` that a term like ``sad(t|g, order=2)`` asks for."""
 
     kind: str
     time: str
@@ -196,7 +196,9 @@ def _options(kind: str, arguments: list[str], term: str) -> dict[str, Any]:
         name = "=".join(named) or [*options, ""][min(position, len(options))]
         if name not in options:
             takes = " and ".join(f"{option}=" for option in options) or "no options"
-            raise FormulaError(f"In {term!r}, {argument!r} is not understood: {kind} takes {takes}.")
+            raise FormulaError(
+                f"In {term!r}, {argument!r} is not understood: {kind} takes {takes}."
+            )
         least, is_flag = int(name == "order"), isinstance(options[name], bool)
         if is_flag and text.lower() in ("true", "false"):
             options[name] = text.lower() == "true"

@@ -207,7 +207,11 @@ class FormulaEncoder(Encoder):
             name: design.submodels[name].encode(encoding.matrix(frame), frame.index)
             for name, encoding in wanted.items()
         }
-        exog = self.fixed.matrix(frame) if with_fixed else np.zeros((offset.size, len(self.fixed.names)))
+        exog = (
+            self.fixed.matrix(frame)
+            if with_fixed
+            else np.zeros((offset.size, len(self.fixed.names)))
+        )
         return Rows(data.index, complete, exog, offset, designs, tuple(codes), matrices)
 
     def trials(self, data: Any) -> Any:

@@ -58,7 +58,9 @@ def _require_stand_in(design: Design) -> None:
     assert term.axis is not None
     first, axis = term.repeats[0], term.axis
     same = (term.codes == term.codes[first]) & (term.times == term.times[first])
-    time = plain_label(term.times[first]) if axis.is_numeric else axis.labels[int(term.times[first])]
+    time = (
+        plain_label(term.times[first]) if axis.is_numeric else axis.labels[int(term.times[first])]
+    )
     raise DataError(
         f"{term.name!r} {term.levels[term.codes[first]]!r} has {axis.column!r} {time!r} repeated, "
         f"in {name_rows(design.index, same)}. Without white noise, records at one time would have "
@@ -145,5 +147,6 @@ def require_identified(design: Design, residual_names: list[str]) -> None:
         raise DataError(
             f"The data cannot separate {listing(np.array(names)[abs(vectors[:, 0]) > 1e-3])}. This "
             "happens when groups have one record and no relatives, when two groupings are the "
-            "same, or when an effect does not vary within groups. Remove a random term or effect." + over_time
+            "same, or when an effect does not vary within groups. Remove a random term or effect."
+            + over_time
         )

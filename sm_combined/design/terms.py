@@ -176,6 +176,11 @@ class RandomTerm:
         overall = squares.mean()
         return (squares @ self.design + 1e-12 * overall) / (self.design.sum(axis=0) + 1e-12)
 
+    @property
+    def own_kinship(self) -> Floats:
+        """The diagonal of the relationship matrix."""
+        return self.relationship.diagonal if self.relationship else np.ones(len(self.levels))
+
     def kinship(self, levels: Ints) -> Floats:
         """These columns of the relationship matrix."""
         assert self.relationship is not None

@@ -38,7 +38,8 @@ class TimeAxis:
     text: str  # the time as the formula has it
     knots: Floats
     labels: list[Any]  # of the knots
-    is_numeric: bool
+    is_numeric: bool = False
+    gap: float = 1.0  # the least distance between two times
 
     @property
     def column(self) -> str:
@@ -64,7 +65,7 @@ class TimeAxis:
         if structure.kind == "sad":
             return Antedependence(self.knots, structure.order, structure.degree)
         if structure.kind == "cp":
-            return CharacterProcess(self.knots, structure.degree, structure.stationary)
+            return CharacterProcess(self.knots, self.gap, structure.degree, structure.stationary)
         return None
 
     def times(self, column: Column, index: pd.Index) -> Floats:
@@ -137,10 +138,11 @@ def time_axis(structure: Structure, text: str, frame: Frame, is_ordered: bool) -
                 f"{listing(column.levels)}."
             )
         _require_enough(structure, len(column.levels), len(frame.index))
-        return TimeAxis(structure, text, np.arange(len(column.levels), dtype=float), column.levels, False)
+        return TimeAxis(structure, text, np.arange(len(column.levels), dtype=float), column.levels)
     frame.require_finite(column.astype(float), f"The time {structure.time!r}")
     knots = np.unique(column).astype(float)
     _require_enough(structure, knots.size, len(frame.index))
+    gap = np.diff(knots).min()
     if kind in ("rr", "cp") and knots.size > MOST_KNOTS:
         knots = np.linspace(knots[0], knots[-1], max(_EVEN_KNOTS, structure.degree + 1))
-    return TimeAxis(structure, text, knots, [plain_label(knot) for knot in knots], True)
+    return TimeAxis(structure, text, knots, [plain_label(knot) for knot in knots], True, gap)

@@ -17,7 +17,7 @@ _STEPS_PER_REVIEW = 15
 
 @dataclass(frozen=True)
 class Peak:
-    """Where a climb ended. Coordinates on a boundary are exactly zero, and no longer ``free``."""
+    """Where a climb ended. Coordinates on a boundary are no longer ``free``."""
 
     state: State
     free: Bools
@@ -45,6 +45,23 @@ def _settle(problem: Problem, state: State, free: Bools) -> tuple[State, Bools] 
     edge = problem.state(np.where(vanishing, 0, state.point), state.points, state, state.is_exact)
     is_level = edge.value >= state.value - 1e-6 - problem.rounding_error
     return (edge, free & ~vanishing) if is_level else None
+
+
+def _saturated(problem: Problem, state: State) -> Bools:
+    """The coordinates whose optimum is a limit, which they have as good as reached."""
+    found = np.zeros(state.point.size, bool)
+    for span in problem.coordinates.spans:
+        found[span.at] = span.term.covariance.saturated(state.point[span.at])
+    return found
+
+
+def _patience(problem: Problem) -> int:
+    """The steps to take on a guide, before turning to exact Hessians.
+
+    Those cost a gradient for each parameter, and a trajectory can have dozens.
+    """
+    count = sum(len(term.parameter_names) for term in problem.design.terms if term.axis)
+    return min(4 * count, 150) if problem.is_gaussian else 0
 
 
 def local_maximum(
@@ -88,6 +105,10 @@ def local_maximum(
             state, rough = problem.state(point, needed, state), 0.0
         elif not paused and (edge := _settle(problem, state, free)) is not None:
             state, free = edge
+        elif not paused and (limits := free & _saturated(problem, state)).any():
+            free = free & ~limits
+        elif paused and effort.taken < _patience(problem):
+            continue
         elif not state.is_exact and (paused or not scouting):
             state = problem.state(point, state.points, state, exact=True)
         elif not paused:

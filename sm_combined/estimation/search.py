@@ -48,7 +48,9 @@ def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Float
     if interior and (point**2 > 36 * model.covariance().diagonal())[roots].all():
         return
     if any(isinstance(term.covariance, Process) for term in problem.design.terms):
-        yield from process_rivals(problem, start, point)
+        is_regular = interior and peak.free.all()
+        if problem.n_rows <= (1000 if is_regular else 20_000) or not peak.free[roots].all():
+            yield from process_rivals(problem, start, point)
         return
     if problem.is_gaussian and interior and all(len(t.effects) == 1 for t in problem.design.terms):
         return

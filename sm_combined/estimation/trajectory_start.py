@@ -62,14 +62,16 @@ def process_rivals(problem: Problem, start: Floats, peak: Floats) -> Iterator[Fl
     A process whose variance has gone to zero may yet have one under another dependence.
     """
     spans = [s for s in problem.coordinates.spans if isinstance(s.term.covariance, Process)]
-    noise = problem.coordinates.mask("v")
+    noise, held = problem.coordinates.mask("v"), problem.coordinates.on_boundary(peak)
+    restart = noise | (peak == 0)
+    for span in spans:
+        restart[span.at] = held[span.at].any()
     for span in spans:
         covariance, size = span.term.covariance, len(span.term.effects)
         lags = abs(np.subtract.outer(np.arange(size), np.arange(size)))
         deviations = np.sqrt(covariance.matrix(start[span.at]).diagonal())
         for rho in (0.98, 0.1):
-            rival = np.where(peak == 0, start, peak)
-            rival[noise] = start[noise]
+            rival = np.where(restart, start, peak)
             rival[span.at] = covariance.approximate(rho**lags * np.outer(deviations, deviations))
             yield rival
     if spans and noise.any():

@@ -21,6 +21,13 @@ class Effects(NamedTuple):
     prior_variances: Floats
 
 
+def error_variances(fit: Fit, conditional: Floats, d_modes: Floats) -> Floats:
+    """The conditional variances of some modes, plus what the uncertainty of the parameters adds."""
+    moves = d_modes * fit.coordinates.squaring_slopes(fit.point)[:, None, None]
+    errors = conditional + (np.tensordot(fit.optimum.covariance, moves, 1) * moves).sum(axis=0)
+    return errors.clip(0)  # without white noise a value can be known, up to rounding
+
+
 def predicted_effects(fit: Fit, position: int) -> Effects:
     """The effects of the term at this position, in the units of the data."""
     span, (modes, covariances, d_modes) = (
@@ -28,9 +35,7 @@ def predicted_effects(fit: Fit, position: int) -> Effects:
         fit.posterior.terms[position],
     )
     term, whiten = span.term, span.term.covariance.whiten
-    conditional = np.einsum("ij,gjk,ik->gi", whiten, covariances, whiten)
-    moves = d_modes @ whiten.T * fit.coordinates.squaring_slopes(fit.point)[:, None, None]
-    errors = conditional + (np.tensordot(fit.optimum.covariance, moves, 1) * moves).sum(axis=0)
-    own = term.relationship.diagonal if term.relationship else np.ones(len(term.levels))
-    prior = np.outer(own, term.covariance.matrix(fit.point[span.at]).diagonal())
+    conditional = np.einsum("gik,ik->gi", whiten @ covariances, whiten)
+    errors = error_variances(fit, conditional, d_modes @ whiten.T)
+    prior = np.outer(term.own_kinship, term.covariance.matrix(fit.point[span.at]).diagonal())
     return Effects(modes @ whiten.T * (prior > 0), errors * (prior > 0), prior)

@@ -13,8 +13,9 @@ import numpy as np
 from scipy import special
 
 from sm_combined.arrays import Floats, Ints
+from sm_combined.covariance.processes import Process
 from sm_combined.design.design import Design
-from sm_combined.design.terms import RandomTerm, refines
+from sm_combined.design.terms import RandomTerm, individual_term, refines
 from sm_combined.estimation.fit import Fit
 from sm_combined.linalg.whitening import invert_triangular
 
@@ -95,12 +96,51 @@ def _bounded_shapes(small: Fit, large: Fit, order: Ints) -> int | None:
     return count
 
 
+def _in_process(small: RandomTerm | None, large: RandomTerm, order: Ints) -> int | None:
+    """`_new_variances` for a process.
+
+    Without its variance its other parameters mean nothing, and the ratio has no known law.
+    """
+    assert large.axis is not None
+    outer = large.axis.structure
+    if small is None:
+        return None
+    if small.effects == ("Intercept",):  # a correlation of 1
+        return 1 if outer.kind != "sad" and outer.stationary else None
+    if small.axis is None or not np.array_equal(small.times[order], large.times):
+        return None
+    inner, gaps = small.axis.structure, np.diff(large.axis.knots)
+    if (inner.kind, outer.kind) == ("ar1", "cp") and not large.is_off_knots:
+        return 0 if np.allclose(gaps, gaps[0]) and not inner.heterogeneous else None
+    is_within = (
+        inner.kind == outer.kind
+        and inner.degree <= outer.degree
+        and inner.order <= outer.order
+        and inner.heterogeneous <= outer.heterogeneous
+        and inner.stationary >= outer.stationary
+    )
+    return 0 if is_within else None
+
+
+def _with_noise(small: RandomTerm | None, large: RandomTerm, order: Ints) -> int | None:
+    """`_new_variances` where ``large`` must stand for white noise as well as for ``small``."""
+    assert large.axis is not None
+    kind = large.axis.structure.kind
+    contains = small is None if kind in ("ar1", "sad") else kind == "us"
+    is_nested = small is None or _new_variances(small, large, order) is not None
+    return 0 if contains and is_nested and not large.relationship else None
+
+
 def _new_variances(small: RandomTerm | None, large: RandomTerm, order: Ints) -> int | None:
     """How many blocks of ``large`` gain a variance; None if ``small`` is no special case of it."""
+    if isinstance(large.covariance, Process):
+        return _in_process(small, large, order)
     if small is None:
         return len(large.block_sizes)
     inner, outer = small.covariance, large.covariance
     columns, basis = small.design[order] @ inner.whiten, large.design @ outer.whiten
+    if small.is_off_knots:
+        return None
     mapping = np.zeros((outer.size, inner.size))
     for block in range(len(small.block_sizes)):
         own = columns[:, inner.block_of == block]
@@ -126,13 +166,20 @@ def restriction(small: Fit, large: Fit, order: Ints) -> Restriction | None:
         return None
     if (bounded := _bounded_shapes(small, large, order)) is None:
         return None
-    unmatched = list(small.design.terms)
-    for term in large.design.terms:
-        twin = next((t for t in unmatched if _same_term(t, term, order)), None)
-        unmatched = [t for t in unmatched if t is not twin]
-        gained = _new_variances(twin, term, order)
+    unmatched, stand_in = list(small.design.terms), None
+    if "v" in small.coordinates.parts and "v" not in large.coordinates.parts:
+        stand_in = individual_term(large.design.terms)
+        if small.design.submodels:
+            return None
+    # A trajectory chooses last, since a plain term on its grouping is the likelier twin.
+    for term in sorted(large.design.terms, key=lambda term: term.is_by_occasion):
+        twins = [t for t in unmatched if _same_term(t, term, order)]
+        rule = _with_noise if term is stand_in else _new_variances
+        options = ((twin, rule(twin, term, order)) for twin in [*twins, None])
+        twin, gained = next((pair for pair in options if pair[1] is not None), (None, None))
         if gained is None:
             return None
+        unmatched = [t for t in unmatched if t is not twin]
         bounded += int(gained)
     if unmatched or not _fixed_nested(small.design, large.design, order):
         return None

@@ -68,12 +68,13 @@ class AbsorbedTerm:
         else:
             self.weights = (term.codes[first] == term.codes[second]).astype(float)
         times, at = np.unique(term.times, return_inverse=True)
-        self._pairs = None
+        self._pairs: tuple[Floats, Ints, Ints] | None = None
         if term.is_off_knots:
             keys = np.minimum(at[first], at[second]) * times.size
             keys += np.maximum(at[first], at[second])
             self._kinds, found = pd.factorize(keys * (self.weights != 0))
-            self._pairs, self._shape = (times, *np.divmod(found[:, None], times.size)), (found.size, 1)
+            self._pairs = times, found[:, None] // times.size, found[:, None] % times.size
+            self._shape = found.size, 1
         else:
             scales = term.covariance.whiten.diagonal()[at]
             self.weights *= scales[first] * scales[second]

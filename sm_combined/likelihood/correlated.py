@@ -84,7 +84,7 @@ class CorrelatedEquations(Equations):
         value = super().log_likelihood(restricted)
         if self.ridge.any():
             slopes = self._in_links(self._stack(restricted))
-            value -= self.ridge @ slopes[self.absorption.layout.diagonal]
+            value -= float(self.ridge @ slopes[self.absorption.layout.diagonal])
         return value
 
     def _stack(self, restricted: bool) -> Solved:
@@ -175,13 +175,16 @@ class CorrelatedResiduals(EstimatedResiduals):
         """
         assert isinstance(equations, CorrelatedEquations)
         term, layout = self.setting.design.terms[position], self.absorption.layout
-        count, vectors = len(term.levels), np.vstack([equations.of_errors.scaled, -equations.of_design.scaled])
+        count, vectors = (
+            len(term.levels),
+            np.vstack([equations.of_errors.scaled, -equations.of_design.scaled]),
+        )
         sums = cell_sums(term.codes, count, vectors, cross)
         if term.relationship:
             kinship = term.kinship(np.arange(count))
             sums, reached = kinship @ sums, (cross * row[term.codes] for row in kinship)
             known = np.array([layout.times(equations.precision, c) @ c.T for c in reached])
-            prior = prior * kinship.diagonal()[:, None, None]
+            prior = prior * term.own_kinship[:, None, None]
         else:
             within = equations.precision * (term.codes[layout.first] == term.codes[layout.second])
             known = cell_sums(term.codes, count, layout.times(within, cross), cross).swapaxes(0, 1)

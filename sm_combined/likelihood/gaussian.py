@@ -106,9 +106,7 @@ class GaussianLikelihood(SparseLikelihood):
         joint = average + absorbed.T @ absorbed
         hessian = -np.block([[equations.information, mixed], [mixed.T, (joint + joint.T) / 2]])
         for t, at in enumerate(setting.term_slices):
-            hessian[at, at] += self.covariances[t].bend(
-                params[at], slopes.in_covariances[t]
-            )
+            hessian[at, at] += self.covariances[t].bend(params[at], slopes.in_covariances[t])
         scores = self._gradient(equations, slopes)[:, None]
         return Evaluation(params, values, Detail.GUIDE, scores, hessian, modes)
 

@@ -11,11 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.design.terms import RandomTerm
-from sm_combined.likelihood.system import Curvature, MixedSystem, Pair, cell_sums, gather
+from sm_combined.likelihood.system import Curvature, MixedSystem, Pair
 from sm_combined.linalg.block_diagonal import BlockLayout
 
 
@@ -33,7 +32,7 @@ class LinkedSystem(MixedSystem):
         for term in terms:
             count = len(term.levels)
             of_links, found = pd.factorize(layout.first * count + term.codes[layout.second])
-            self._reaches.append(_Reaches(*np.divmod(found, count), of_links))
+            self._reaches.append(_Reaches(found // count, found % count, of_links))
         super().__init__(terms)
 
     def _pair(self, first: int, second: int) -> Pair:
@@ -43,19 +42,18 @@ class LinkedSystem(MixedSystem):
         cells, found = pd.factorize(np.append(own, keys))
         return self._laid_out(first, second, cells[own.size :], *np.divmod(found, count))
 
-    def _reaching(self, pair: Pair) -> Floats:
-        """The first term's design, in the row of each reach of the second."""
-        return self._z[pair.first].take(self._reaches[pair.second].rows, axis=1)
-
     def cross_products(self, weights: Floats) -> list[Floats]:
-        weighted = []
-        for reaches, z in zip(self._reaches, self._z, strict=True):
-            places, shape = (reaches.of_links, self.layout.second), (reaches.rows.size, z.shape[1])
-            weighted.append((sparse.coo_array((weights, places), shape) @ z.T).T.copy())
-        return [
-            cell_sums(pair.cells, pair.rows.shape[1], self._reaching(pair), weighted[pair.second])
-            for pair in self._pairs
-        ]
+        weighted, products = [], []
+        for t, reaches in enumerate(self._reaches):
+            sums = self._cell_sums(
+                t, reaches.of_links, reaches.rows.size, weights[None], self.layout.second
+            )
+            weighted.append(sums[0].T.copy())
+        for pair in self._pairs:
+            count, rows = pair.rows.shape[1], self._reaches[pair.second].rows
+            sums = self._cell_sums(pair.first, pair.cells, count, weighted[pair.second], rows)
+            products.append(sums.transpose(2, 1, 0).copy())
+        return products
 
     def marginal_precision(self, curvature: Curvature, weights: Floats) -> Floats:
         """``V^-1 = W - W A H^-1 A' W``, on the links."""
@@ -63,9 +61,9 @@ class LinkedSystem(MixedSystem):
             return weights
         spread = np.zeros((1, weights.size))
         for pair, blocks in zip(self._pairs, curvature.cell_covariances(), strict=True):
-            reaches, z = self._reaches[pair.second], self._z[pair.second]
-            half = np.zeros((len(z), reaches.rows.size))
-            gather(pair.cells, blocks.transpose(2, 1, 0).copy(), self._reaching(pair), half)
-            half *= 1 + (pair.first != pair.second)
-            gather(reaches.of_links, half.T.copy()[None], z.take(self.layout.second, 1), spread)
+            reaches = self._reaches[pair.second]
+            half = np.zeros((blocks.shape[2], reaches.rows.size))
+            both_ways = (1 + (pair.first != pair.second)) * blocks.transpose(2, 1, 0)
+            self._row_sums(pair.first, pair.cells, both_ways, half, reaches.rows)
+            self._row_sums(pair.second, reaches.of_links, half.T[None], spread, self.layout.second)
         return weights - self.layout.sandwich(weights, spread[0])

@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,7 @@ from sm_combined.linalg.cholesky import Factor, Pattern
 
 _compiled = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
 _index = np.uintp  # unsigned, which spares numba's check for negative indices
+_ALL = slice(None)
 
 
 @_compiled
@@ -36,7 +38,7 @@ def _scatter(cells: Ints, left: Floats, right: Floats, out: Floats) -> None:
 
 
 @_compiled
-def gather(cells: Ints, values: Floats, right: Floats, out: Floats) -> None:
+def _gather(cells: Ints, values: Floats, right: Floats, out: Floats) -> None:
     """Add the sum over b of ``values[a, cells[i], b] * right[b, i]`` to ``out[a, i]``."""
     for a in range(values.shape[0]):
         for b in range(right.shape[0]):
@@ -76,6 +78,12 @@ class MixedSystem:
         self.terms = terms
         self._z = [np.dot(term.covariance.whiten.T, term.design.T) for term in terms]
         self._shapes = [(len(term.levels), len(term.effects)) for term in terms]
+        #: For a term with one effect in each row: which that is, and its value as (1, rows).
+        self._single = {
+            t: (abs(z).argmax(axis=0), z.sum(axis=0, keepdims=True))
+            for t, z in enumerate(self._z)
+            if terms[t].is_by_occasion
+        }
         ends = np.cumsum([0, *(levels * effects for levels, effects in self._shapes)]).tolist()
         self._spans = [slice(ends[t], ends[t + 1]) for t in range(len(terms))]
         self.size = ends[-1]
@@ -147,9 +155,31 @@ class MixedSystem:
         pairs = zip(self.split(x), matrices, strict=True)
         return self.join([np.dot(part.reshape(-1, len(m)), m) for part, m in pairs], x.shape[:-1])
 
+    def _cell_sums(
+        self, term: int, cells: Ints, count: int, left: Floats, rows: Any = _ALL
+    ) -> Floats:
+        """`cell_sums` with the term's design in these rows on the right."""
+        if term not in self._single:
+            return cell_sums(cells, count, left, np.ascontiguousarray(self._z[term][:, rows]))
+        (which, values), size = self._single[term], self._shapes[term][1]
+        sums = cell_sums(cells * size + which[rows], count * size, left, values[0, rows][None])
+        return sums.reshape(len(left), count, size)
+
+    def _row_sums(
+        self, term: int, cells: Ints, values: Floats, out: Floats, rows: Any = _ALL
+    ) -> None:
+        """`_gather` with the term's design in these rows on the right."""
+        values = np.ascontiguousarray(values)
+        if term not in self._single:
+            _gather(cells, values, np.ascontiguousarray(self._z[term][:, rows]), out)
+            return
+        (which, z), (depth, count, size) = self._single[term], values.shape
+        flat = values.reshape(depth, count * size, 1)
+        _gather(cells * size + which[rows], flat, z[0, rows][None], out)
+
     def add_term_to_rows(self, term: int, effects: Floats, out: Floats) -> None:
         """Add one term's ``Z b`` to ``out``, for a stack of (levels, effects) arrays."""
-        gather(self.terms[term].codes, np.ascontiguousarray(effects), self._z[term], out)
+        self._row_sums(term, self.terms[term].codes, effects, out)
 
     def add_to_rows(self, effects: Floats, out: Floats) -> None:
         """Add ``Z b`` to ``out``."""
@@ -166,7 +196,8 @@ class MixedSystem:
         """``Z' r``."""
         left = np.atleast_2d(by_row)
         parts = [
-            cell_sums(t.codes, len(t.levels), left, z) for t, z in zip(self.terms, self._z, strict=True)
+            self._cell_sums(t, term.codes, len(term.levels), left)
+            for t, term in enumerate(self.terms)
         ]
         return self.join(parts, by_row.shape[:-1])
 
@@ -183,8 +214,8 @@ class MixedSystem:
     def cross_products(self, weights: Floats) -> list[Floats]:
         """The blocks of ``Z' W Z``."""
         return [
-            cell_sums(
-                pair.cells, pair.rows.shape[1], self._z[pair.first] * weights, self._z[pair.second]
+            self._cell_sums(
+                pair.second, pair.cells, pair.rows.shape[1], self._z[pair.first] * weights
             )
             for pair in self._pairs
         ]
@@ -255,7 +286,7 @@ class Curvature:
         total, z = np.zeros(rows), self.system._z
         for pair, blocks in zip(self.system._pairs, self._inverse, strict=True):
             half = np.zeros(z[pair.first].shape)
-            gather(pair.cells, self._covariance(pair, blocks), z[pair.second], half)
+            self.system._row_sums(pair.second, pair.cells, self._covariance(pair, blocks), half)
             total += (1 + (pair.first != pair.second)) * np.einsum("an,an->n", half, z[pair.first])
         return total
 

@@ -69,7 +69,9 @@ class LinearMixed(CombinedModel):
 
     def _variant(self, family: Family, with_terms: bool) -> Any:
         assert isinstance(family, Gaussian)
-        return super()._variant(family if with_terms else replace(family, residual=True), with_terms)
+        return super()._variant(
+            family if with_terms else replace(family, residual=True), with_terms
+        )
 
     def fit(  # type: ignore[override]
         self,
@@ -108,8 +110,8 @@ class LinearMixed(CombinedModel):
         for term in self._problem.design.terms:
             if nobound and isinstance(term.covariance, Process):
                 raise ValueError(
-                    f"nobound=True does not go with ar1, sad or cp: the covariance of {term.name!r} "
-                    "is that of a process, and cannot be negative. It does go with us and rr."
+                    f"nobound=True does not go with ar1, sad or cp: {term.name!r} is a process, "
+                    "whose variances cannot be negative. It does go with us and rr."
                 )
         rule = Rule("reml" if reml else "ml", nobound=bool(nobound))
         return self._estimate(rule, method, start_params, maxiter, cov_type, use_t, disp)

@@ -161,6 +161,19 @@ class Comparison:
         fixed = [name for fit in fits for name in fit.design.exog_names]
         return list(dict.fromkeys([*fixed, *(n for fit in fits for n in fit.coordinates.names)]))
 
+    @property
+    def structures(self) -> pd.DataFrame:
+        """A row for each fit: its covariance ``structure``, and how well that fits.
+
+        ``parameters`` counts those of the covariances and the noise. ``llf``, ``-2 log L``, ``AIC``
+        and ``BIC`` are as in `to_frame`, and NaN for a fit that did not converge.
+        """
+        frame, fits = self.to_frame(), self._fits.values()
+        table = pd.DataFrame({"structure": list(map(_structure, fits))}, frame.columns)
+        table["parameters"] = [fit.params.size - fit.coordinates.fixed.stop for fit in fits]
+        table["llf"] = -frame.loc["-2 log L"] / 2
+        return table.join(frame.loc[["-2 log L", "AIC", "BIC"]].T)
+
     def to_frame(self) -> pd.DataFrame:
         """A column for each fit: estimates, each followed by its ``se(...)``, then the criteria.
 
@@ -183,14 +196,19 @@ class Comparison:
         rows += ["-2 log L", "AIC", "AICC", "BIC", "parameters", "converged"]
         return pd.DataFrame(columns, index=rows, dtype=float)
 
-    def summary(self) -> Report:
-        """The printed form, also as HTML and LaTeX.
+    def _structure_panel(self) -> Panel:
+        table = self.structures
+        rows = [
+            [name, structure, str(count), *("." if np.isnan(x) else f"{x:.1f}" for x in criteria)]
+            for name, structure, count, *criteria in table.itertuples()
+        ]
+        header = ["", "structure", "cov. parameters", "log L", "-2 log L", "AIC", "BIC (subjects)"]
+        if (table.index == table["structure"]).all():
+            return Panel([row[1:] for row in rows], "lrrrrr", ["", *header[2:]])
+        return Panel(rows, "llrrrrr", header)
 
-        Returns
-        -------
-        statsmodels.iolib.summary.Summary
-        """
-        frame, rows = self.to_frame(), []
+    def _estimate_panel(self, frame: pd.DataFrame) -> Panel:
+        rows = []
         for name in self._parameter_names():
             estimates, errors = frame.loc[name], frame.loc[f"se({name})"]
             rows.append([name, *("" if np.isnan(x) else number(x) for x in estimates)])
@@ -199,7 +217,17 @@ class Comparison:
         for name in ("-2 log L", "AIC", "BIC"):
             cells = ("." if np.isnan(x) else f"{x:.1f}" for x in frame.loc[name])
             rows.append(["BIC (subjects)" if name == "BIC" else name, *cells])
-        estimates = Panel(rows, "l" + "r" * frame.shape[1], ["", *frame.columns])
+        return Panel(rows, "l" + "r" * frame.shape[1], ["", *frame.columns])
+
+    def summary(self) -> Report:
+        """The printed form, also as HTML and LaTeX. For trajectories it shows `structures`.
+
+        Returns
+        -------
+        statsmodels.iolib.summary.Summary
+        """
+        frame, over_time = self.to_frame(), any(map(_has_trajectory, self._fits.values()))
+        estimates = self._structure_panel() if over_time else self._estimate_panel(frame)
         tests = [
             [label, f"{statistic:.2f}", str(df), probability(p), law]
             for label, _, _, statistic, df, p, law in self.tests.itertuples()
@@ -231,8 +259,20 @@ class Comparison:
         return self.summary().as_html()
 
 
+def _has_trajectory(fit: Fit) -> bool:
+    return any(term.axis for term in fit.design.terms)
+
+
+def _structure(fit: Fit) -> str:
+    """Such as "SAD(1) + SAD(3) + noise", in the order of the formula."""
+    parts = [t.axis.structure.label if t.axis else t.name for t in fit.design.terms]
+    return " + ".join(parts + ["noise"] * ("v" in fit.coordinates.parts)) or "none"
+
+
 def _label(result: Any) -> str:
     fit = result._fit
+    if fit.problem.is_gaussian and _has_trajectory(fit):
+        return _structure(fit)
     return fit.code if fit.optimum.rule.has_likelihood else f"{fit.code} {method_name(fit)}"
 
 
@@ -244,7 +284,7 @@ def compare(*results: Any) -> Comparison:
     *results : list, dict or fitted models
         Fits to the same rows and response. The keys of a dict name them; otherwise they get
         the three-letter names of their sub-models, with the method if it is not the likelihood,
-        and numbered if need be.
+        or the structures of their trajectories, and are numbered if need be.
 
     Returns
     -------
