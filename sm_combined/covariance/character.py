@@ -156,7 +156,7 @@ class CharacterProcess(Process):
         clock = entries[self._degree + 1] ** 2 * self._clock(entries, times)
         state, last = np.zeros((levels, count)), np.full(levels, -np.inf)
         drawn, order = np.empty((times.size, count)), np.argsort(times)
-        for rows in np.split(order, np.flatnonzero(np.diff(times[order])) + 1):
+        for rows in np.split(order, np.unique(times[order], return_index=True)[1])[1:]:
             moved = np.arange(levels) if relationship else np.unique(codes[rows])
             fresh = rng.standard_normal((moved.size, count))
             fresh = relationship.root_times(fresh) if relationship else fresh

@@ -93,9 +93,18 @@ def _random_term(
     return term, TermEncoding(grouping, encodings, order)
 
 
+def _spreads(indicators: Floats, response: Floats) -> Floats:
+    """The standard deviation at each occasion, relative to that at all."""
+    sizes = indicators.sum(axis=0)
+    squares = (response - indicators @ (response @ indicators / sizes)) ** 2
+    ratios = squares @ indicators / sizes / max(squares.mean(), 1e-300)
+    return np.sqrt(np.where(ratios > 1e-24, ratios, 1))
+
+
 def _trajectory_term(
     bar: Bar,
     source: FormulaInput,
+    response: Floats,
     frame: Frame,
     groups: Mapping[str, Labels],
     related: Mapping[str, Relationship],
@@ -111,15 +120,17 @@ def _trajectory_term(
     is_ordered = isinstance(source.data[structure.time].dtype, pd.CategoricalDtype)
     axis = time_axis(structure, bar.effects, frame, is_ordered)
     times = axis.times(frame.columns[structure.time], frame.index)
+    design = axis.design(times)
     term = random_term(
         structure.grouping if len(twins) == 1 else str(structure),
         cross([groups[name] for name in bar.grouping]),
-        axis.design(times),
+        design,
         axis.names,
         (len(axis.names),),
         related.get(structure.grouping),
         axis=axis,
         times=times,
+        spreads=_spreads(design, response) if structure.kind == "us" else None,
     )
     return term, TermEncoding(bar.grouping, (axis,), list(range(len(axis.names))))
 
@@ -187,7 +198,7 @@ def formula_design(source: FormulaInput, family: Family, relationships: Any) -> 
     for bar in formula.bars:
         by_grouping.setdefault(bar if bar.structure else frozenset(bar.grouping), []).append(bar)
     random = [
-        _trajectory_term(bars[0], source, frame, groups, related)
+        _trajectory_term(bars[0], source, response.recorded, frame, groups, related)
         if bars[0].structure
         else _random_term(bars, frame, groups, source.engine, related)
         for bars in by_grouping.values()

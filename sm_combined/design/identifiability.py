@@ -19,11 +19,14 @@ from sm_combined.labels import plain_label
 from sm_combined.linalg.whitening import invert_triangular
 
 _SAME = 1e-6
+# Not a seed that users simulate with: a covariate equal to a probe would project it away.
+_SEED = 0x5EED_1DE7_71F1
 
 
 def _images(term: RandomTerm, probes: Floats) -> Floats:
     """``Z (K x E) Z'`` times the probes, for each direction E in which the covariance can move."""
     z, count = (term.design @ term.covariance.whiten).T, len(term.levels)
+    z = z if term.spreads is None else z / term.spreads[:, None]
     sums = np.array([[np.bincount(term.codes, a * probe, count) for a in z] for probe in probes])
     if term.relationship:
         sums = term.relationship.times(sums.reshape(-1, count).T).T.reshape(sums.shape)
@@ -122,7 +125,7 @@ def require_identified(design: Design, residual_names: list[str]) -> None:
 
     # With few groups, one vector has too few dimensions in which the images could differ.
     count = 1 if all(term.n_recorded > 30 for term in design.terms) else 6
-    probes = projected(np.random.default_rng(0).standard_normal((count, rows)))
+    probes = projected(np.random.default_rng(_SEED).standard_normal((count, rows)))
     images = [_images(term, probes) for term in design.terms]
     names = [name for term in design.terms for name in term.parameter_names] + residual_names
     if residual_names:

@@ -138,6 +138,8 @@ class RandomTerm:
     structure: type[BlockCovariance] = BlockCovariance
     axis: TimeAxis | None = None  # of a trajectory
     times: Floats = field(default_factory=lambda: np.empty(0))  # of its rows
+    #: The relative size of each effect, where they can be traits in different units.
+    spreads: Floats | None = None
 
     @cached_property
     def sizes(self) -> Ints:
@@ -205,7 +207,8 @@ class RandomTerm:
     @cached_property
     def covariance(self) -> BlockCovariance:
         process = self.axis.process() if self.axis else None
-        return process or self.structure(self.design, self.block_sizes)
+        columns = self.design if self.spreads is None else self.design / self.spreads
+        return process or self.structure(columns, self.block_sizes)
 
     @cached_property
     def parameter_names(self) -> list[str]:

@@ -31,14 +31,9 @@ def _moments(term: RandomTerm, errors: Floats) -> tuple[float, Floats]:
     return float(np.clip(share, 0.03, 0.8)), vectors * values.clip(0.02) @ vectors.T
 
 
-def _errors(problem: Problem) -> Floats:
-    errors = problem.design.response.recorded + problem.centre - problem.design.offset
-    return errors - problem.predictor(problem.project(errors))
-
-
 def place_trajectories(problem: Problem, point: Floats) -> None:
     """Put better values into a starting point, for the terms over occasions and the noise."""
-    coordinates, errors = problem.coordinates, _errors(problem)
+    coordinates, errors = problem.coordinates, problem.setting.errors
     own, left = individual_term(problem.design.terms), 1.0
     noise = coordinates.parts.get("v")
     spans = [span for span in coordinates.spans if span.term.is_by_occasion]

@@ -10,6 +10,7 @@ from scipy import optimize, special
 
 from sm_combined.arrays import Floats
 from sm_combined.covariance.character import CharacterProcess
+from sm_combined.covariance.processes import Process
 from sm_combined.design.terms import RandomTerm
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.local import local_maximum
@@ -74,7 +75,10 @@ class Curves:
 
     @cached_property
     def correlation_errors(self) -> Floats:
-        """By the delta method; NaN at a correlation of 1 or -1."""
+        """By the delta method; NaN at a correlation of 1 or -1, or if rho is at an end."""
+        process = self.term.covariance
+        if isinstance(process, Process) and self.fit.on_boundary[self._at][process.is_decay].any():
+            return np.full(self.correlation.shape, np.nan)
         slopes = self._with_slopes[1] / np.outer(self._deviations, self._deviations)
         own = slopes.diagonal(axis1=1, axis2=2)
         slopes = slopes - self.correlation * (own[:, :, None] + own[:, None]) / 2

@@ -139,6 +139,7 @@ def _new_variances(small: RandomTerm | None, large: RandomTerm, order: Ints) -> 
         return len(large.block_sizes)
     inner, outer = small.covariance, large.covariance
     columns, basis = small.design[order] @ inner.whiten, large.design @ outer.whiten
+    columns, basis = (x / np.sqrt(np.mean(x**2, axis=0)) for x in (columns, basis))
     if small.is_off_knots:
         return None
     mapping = np.zeros((outer.size, inner.size))

@@ -111,6 +111,13 @@ class Setting:
         own = self.family.rounding_error(self.design.response)
         return own + sum(relationship.rounding_error for relationship in related)
 
+    @cached_property
+    def errors(self) -> Floats:
+        """Of measurements: what least squares on the fixed effects leaves."""
+        exog, left = self.design.exog, self.design.response.recorded + self.centre
+        left = left - self.design.offset
+        return left - exog @ (self.whiten @ (left @ exog @ self.whiten)) / left.size
+
     def shapes(self, params: Floats) -> Shapes:
         return self.layout.shapes(params)
 

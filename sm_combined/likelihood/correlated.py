@@ -120,7 +120,7 @@ class CorrelatedResiduals(EstimatedResiduals):
         """
         if self.system.size < self.rows - len(self.x):
             return {}
-        errors = self._response - self._response @ self.x.T @ self.x / self.rows
+        errors = self.setting.errors
         terms = {t: self.setting.design.terms[t] for t in self.absorption.parts}
         return {t: term.by_knot(errors**2) for t, term in terms.items() if not term.is_off_knots}
 

@@ -146,7 +146,11 @@ class EstimatedResiduals(GaussianLikelihood):
         if part is not None and not part.is_linked:
             # A residual variance can be zero only with about as many effects as rows.
             can_vanish = system.size >= self._columns.sum(axis=1).min() - len(setting.whiten)
-            self._floors = (1e-6 if can_vanish else 1e-16) * setting.unit**2
+            sizes: Floats | float = setting.unit**2
+            if part.submodel:  # its levels can be traits in different units
+                own = self._columns @ setting.errors**2 / self._columns.sum(axis=1)
+                sizes = np.where(own > 1e-20 * sizes, np.minimum(own, sizes), sizes)
+            self._floors = (1e-6 if can_vanish else 1e-16) * sizes
 
     def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
         linear = np.dot(shapes, self._columns)

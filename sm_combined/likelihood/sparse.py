@@ -59,6 +59,10 @@ class SparseLikelihood(Likelihood):
         """Replace these rows and columns of the Hessian. ``known`` sets the steps' scales."""
         hessian, params = base.hessian.copy(), base.params
         sizes = np.maximum(abs(params), 0.1 * self.setting.unit)
+        for term, at in zip(self.setting.design.terms, self.setting.term_slices, strict=True):
+            if term.is_by_occasion:  # most entries of a process have no unit
+                least = 0.2 * term.covariance.step_scales(self.setting.unit)
+                sizes[at] = np.maximum(abs(params[at]), least)
         sizes = np.clip(30 / np.sqrt(abs(known.diagonal()) + 1e-300), 1e-6 * sizes, sizes)
         for j in columns:
             moved = params.copy()
