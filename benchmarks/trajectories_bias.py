@@ -1,6 +1,6 @@
 """Recover known genetic parameters from repeated synthetic sets of trajectories.
 
-    python benchmarks/trajectories_bias.py [--runs 200]
+    python benchmarks/trajectories_bias.py [--runs 400]
 
 Each set has 150 sires, 1,500 daughters and six unequally spaced occasions, with a tenth of the
 records lost. ``z`` is the bias over its Monte Carlo error, and ``covered`` the share of 95% limits.
@@ -68,8 +68,8 @@ def one_run(seed, terms, genetic, individual, noise, truths):
     return table.assign(truth=[*truths, *shares[SHOWN], between])
 
 
-def study(scenario, runs):
-    tables = [one_run(seed, *scenario) for seed in range(runs)]
+def study(scenario, seeds):
+    tables = [one_run(seed, *scenario) for seed in seeds]
     table = pd.concat(tables)
     table["covered"] = (table.lower <= table.truth) & (table.truth <= table.upper)
     groups = table.groupby(level=0, sort=False)
@@ -80,11 +80,11 @@ def study(scenario, runs):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=200)
+    parser.add_argument("--runs", type=int, default=400)
     runs = parser.parse_args().runs
     warnings.simplefilter("ignore")
-    for name, scenario in SCENARIOS.items():
-        table, converged = study(scenario, runs)
+    for at, (name, scenario) in enumerate(SCENARIOS.items()):
+        table, converged = study(scenario, range(at * runs, (at + 1) * runs))
         print(f"\n{name}: {converged} of {runs} converged\n{table.round(3)}", flush=True)
 
 

@@ -231,6 +231,12 @@ def test_predictions_are_the_dense_ones(case):
     wanted = fixed + covariance[:, :count] @ dense.projection(case.params) @ case.data.y.to_numpy()
     assert_allclose(res.fittedvalues, wanted[:count], atol=1e-5)
     assert_allclose(res.predict(rows[count:]), wanted[count:], atol=1e-5)
+    inverse, cross = np.linalg.inv(dense.v(case.params)), covariance[:, :count]
+    left = np.column_stack([np.ones(len(rows)), rows.t, rows.x]) - cross @ inverse @ dense.x
+    errors = covariance - cross @ inverse @ cross.T
+    errors = (errors + left @ dense.fixed_covariance(case.params) @ left.T).diagonal()
+    assert_allclose(res.get_prediction().se ** 2, errors[:count], atol=1e-5)
+    assert_allclose(res.get_prediction(rows[count:]).se ** 2, errors[count:], atol=1e-5)
     variances = res.predict(which="variance", effects="population")
     assert_allclose(variances, dense.v(case.params).diagonal())
 
@@ -245,7 +251,8 @@ def test_simulations_have_the_fitted_covariance(case):
 
 
 def test_heritability_and_correlations_have_delta_method_errors(case):
-    res, dense, (position, name) = case.res, case.dense, case.trajectories[0]
+    res, dense = case.res, case.dense
+    position, name = min(case.trajectories, key=lambda pair: pair[1] == "cow")
     times = np.unique(new_rows(case).t)
 
     def ratios(params):

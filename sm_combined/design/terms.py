@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -199,6 +199,16 @@ class RandomTerm:
     def mean_diagonal(self) -> float:
         """Of the relationship matrix, over the records: one plus their mean inbreeding."""
         return float(self.relationship.diagonal[self.codes].mean()) if self.relationship else 1.0
+
+    def with_effects(self, order: Sequence[int], block_sizes: tuple[int, ...]) -> RandomTerm:
+        """Some of the effects, in new blocks. Without all of them it is no trajectory."""
+        effects = tuple(self.effects[i] for i in order)
+        term = replace(self, design=self.design[:, order], effects=effects, block_sizes=block_sizes)
+        if effects == self.effects:
+            return term
+        return replace(
+            term, axis=None, spreads=None if self.spreads is None else self.spreads[order]
+        )
 
     def determines(self, other: RandomTerm) -> bool:
         """Whether rows that share a level of this term always share one of the other."""

@@ -99,12 +99,13 @@ def _bounded_shapes(small: Fit, large: Fit, order: Ints) -> int | None:
 def _in_process(small: RandomTerm | None, large: RandomTerm, order: Ints) -> int | None:
     """`_new_variances` for a process.
 
-    Without its variance its other parameters mean nothing, and the ratio has no known law.
+    Without its variance its other parameters mean nothing, and the ratio has no known law. Counting
+    them all as degrees of freedom errs on the safe side.
     """
     assert large.axis is not None
     outer = large.axis.structure
     if small is None:
-        return None
+        return 1
     if small.effects == ("Intercept",):  # a correlation of 1
         return 1 if outer.kind != "sad" and outer.stationary else None
     if small.axis is None or not np.array_equal(small.times[order], large.times):

@@ -22,7 +22,7 @@ from sm_combined.likelihood.henderson import Equations, Slopes, Solved
 from sm_combined.likelihood.system import cell_sums
 
 # The least share of the variance at which R can be inverted without much loss.
-_FLOOR = 1e-6
+_FLOOR = 1e-5
 
 
 @dataclass(frozen=True)
@@ -61,6 +61,15 @@ class CorrelatedEquations(Equations):
             for forms in zip(*by_vector, strict=True)
         ]
         return Slopes(in_residuals, self._in_order(kept, absorbed))
+
+    def _cross_by_term(self, solved: Solved) -> list[Floats]:
+        kept = self._cross_in_system(solved, [self.moves[t] for t in self.absorption.kept])
+        absorbed = []
+        for t, part in self.absorption.parts.items():
+            absorbed.append(np.empty((len(self.moves[t]), len(solved.u), len(solved.u))))
+            for row, a in enumerate(solved.scaled):
+                absorbed[-1][:, row] = part.times(self.moves[t], a) @ solved.scaled.T
+        return self._in_order(kept, absorbed)
 
     def working_vectors(self, solved: Solved) -> Floats:
         related, kept = self._related(solved), []
@@ -111,6 +120,8 @@ class CorrelatedResiduals(EstimatedResiduals):
         self.absorption, self.kept, self._floors = absorption, absorption.kept, -np.inf
         for t, part in absorption.parts.items():
             self.covariances[t] = part.view(self.covariances[t])
+        if self._sizes:  # near the floor, V^-1 is a difference of large numbers
+            self._relative_step = 1e-4
 
     @cached_property
     def _sizes(self) -> dict[int, Floats]:
@@ -203,4 +214,4 @@ class CorrelatedResiduals(EstimatedResiduals):
         # Given the data, the random part of a row is as uncertain as its white noise.
         noise = self._residuals(evaluation.params[setting.shape_slice])[0]
         left = noise - noise**2 * equations.precision[self.absorption.layout.diagonal]
-        return Posterior([found[t] for t in sorted(found)], left)
+        return Posterior([found[t] for t in sorted(found)], left.clip(0))

@@ -115,6 +115,21 @@ class Equations:
         """For each ``a = V^-1 y`` of a stack, the derivatives of ``a' V a`` with a held still."""
         return Slopes(solved.scaled**2 @ self.residual_moves.T, self._term_forms(solved))
 
+    def _cross_in_system(self, solved: Solved, moves: list[Floats]) -> list[Floats]:
+        pulled = self.system.split(self.system.to_effects(solved.scaled))
+        return [
+            np.array([np.tensordot(left @ move, right, ((1, 2), (1, 2))) for move in own])
+            for left, right, own in zip(self._related(solved), pulled, moves, strict=True)
+        ]
+
+    def _cross_by_term(self, solved: Solved) -> list[Floats]:
+        return self._cross_in_system(solved, self.moves)
+
+    def cross_slopes(self, solved: Solved) -> Floats:
+        """``a' V_r b`` for each two of a stack of ``V^-1 y``, and each variance parameter r."""
+        noise = [solved.scaled * moves @ solved.scaled.T for moves in self.residual_moves]
+        return np.array([*noise, *(s for own in self._cross_by_term(solved) for s in own)])
+
     def chain(self, slopes: Slopes) -> Floats:
         """The same derivatives, in the variance parameters."""
         pairs = zip(slopes.in_covariances, self.moves, strict=True)

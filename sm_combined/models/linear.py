@@ -1,5 +1,6 @@
 """The linear mixed model."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -83,6 +84,9 @@ class LinearMixed(CombinedModel):
         cov_type: str = "nonrobust",
         use_t: bool = True,
         disp: bool = False,
+        *,
+        cov_kwds: Mapping[str, Any] | None = None,
+        df: float | str | None = None,
     ) -> CombinedResultsWrapper:
         """Maximise the restricted or the full likelihood.
 
@@ -98,7 +102,10 @@ class LinearMixed(CombinedModel):
             "nm" and "powell" run that statsmodels optimiser first.
         use_t : bool
             Use t with Satterthwaite's degrees of freedom in tests and limits, or else z.
-        start_params, maxiter, cov_type, disp : optional
+        df : float or str, optional
+            Other degrees of freedom for all tests and limits: "kenward-roger", or one of those of
+            `PoissonGammaNormal.fit`.
+        start_params, maxiter, cov_type, cov_kwds, disp : optional
             As in `PoissonGammaNormal.fit`.
 
         Returns
@@ -114,4 +121,6 @@ class LinearMixed(CombinedModel):
                     "whose variances cannot be negative. It does go with us and rr."
                 )
         rule = Rule("reml" if reml else "ml", nobound=bool(nobound))
-        return self._estimate(rule, method, start_params, maxiter, cov_type, use_t, disp)
+        return self._estimate(
+            rule, method, start_params, maxiter, cov_type, use_t, disp, cov_kwds, df
+        )

@@ -14,7 +14,7 @@ from sm_combined.inference.curves import Curves
 from sm_combined.labels import match_labels, plain_label
 from sm_combined.results import trajectory_plots
 from sm_combined.results.estimates import Estimates
-from sm_combined.results.tables import effects_table
+from sm_combined.results.tables import blup_table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -133,7 +133,7 @@ class Trajectory:
             prediction, ``reliability``, and ``rank`` among all levels at that time.
         """
         term = self._curves.term
-        table = effects_table(self._curves.predictions(), term, self.times)
+        table = blup_table(term, self._curves.predictions(), False, self.times)
         if levels is None:
             return table
         levels = [levels] if np.isscalar(levels) else list(levels)
@@ -166,9 +166,11 @@ class Trajectory:
         Figure
         """
         # The ratios of counts, times and proportions need the mean, which may be by occasion only.
-        fine = self._for_plot() if self._results._fit.problem.is_gaussian else self
+        fit = self._results._fit
+        is_continuous = all(term.axis.is_continuous for term in fit.design.terms if term.axis)
+        fine = self._for_plot() if is_continuous and fit.problem.is_gaussian else self
         table, title = fine.heritability(design, **options), f"{self.term}, {self.structure}"
-        return trajectory_plots.heritability(table, title, self._axis.is_continuous, ax)
+        return trajectory_plots.heritability(table, title, is_continuous, ax)
 
     def plot_correlation(self, *, ax: Axes | None = None) -> Figure:
         """Draw the surface of `correlation` as a map.
