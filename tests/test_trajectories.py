@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import trajectories_data as synthetic
 from numpy.testing import assert_allclose
-from scipy import linalg
+from scipy import linalg, special
 
 from sm_combined import LinearMixed, Pedigree
 
@@ -239,6 +239,13 @@ def test_predictions_are_the_dense_ones(case):
     assert_allclose(res.get_prediction(rows[count:]).se ** 2, errors[count:], atol=1e-5)
     variances = res.predict(which="variance", effects="population")
     assert_allclose(variances, dense.v(case.params).diagonal())
+
+
+def test_quantile_residuals_leave_out_each_row(case):
+    inverse = np.linalg.inv(case.dense.v(case.params))
+    errors = inverse @ (case.data.y - case.dense.x @ case.params[:3]) / np.sqrt(inverse.diagonal())
+    found = case.res.quantile_residuals(4000, seed=0)
+    assert_allclose(special.ndtr(found), special.ndtr(errors), atol=4.5 * 0.5 / np.sqrt(4000))
 
 
 def test_simulations_have_the_fitted_covariance(case):

@@ -160,6 +160,12 @@ def test_statements_work_on_trajectories(milk, fitted):
         fitted.predictable(milk[:2], space="narrow")
 
 
+def test_a_ranking_is_by_the_mean_of_the_curve_or_at_one_time(fitted):
+    curves = fitted.trajectory("sire").blups().estimate.unstack()
+    assert_allclose(fitted.ranking("sire").blup.sort_index(), curves.mean(axis=1))
+    assert_allclose(fitted.ranking("sire", at={"t": 5}).blup.sort_index(), curves[5])
+
+
 def test_a_sires_heritability_is_four_times_its_share(fitted):
     sire, cow = (np.diag(fitted.variance_components[name]) for name in ("sire", "cow"))
     wanted = 4 * sire / (sire + cow + fitted.scale)

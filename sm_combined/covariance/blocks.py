@@ -152,9 +152,3 @@ class BlockCovariance:
     def start(self, deviation: float) -> Floats:
         """Entries for independent effects, the first of about this size and the others smaller."""
         return self.is_variance * np.where(self.rows, 0.5, 1.0) * deviation
-
-    def ray(self, effect: int) -> Floats:
-        """Entries of L, of unit length, that give this effect a variance and no other one."""
-        first = np.searchsorted(self.block_of, self.block_of[effect])
-        entries = np.where(self.columns == first, self._unwhiten[self.rows, effect], 0)
-        return entries / np.linalg.norm(entries)

@@ -58,10 +58,15 @@ class CharacterProcess(Process):
         return pairs.matrix(entries)
 
     def variances(self, design: Floats, entries: Floats) -> Floats:
+        if not self.is_off_knots(design):
+            return super().variances(design, entries)
         return self._level(entries)[0] * self._deviations(entries, design @ self.knots) ** 2
 
     def is_off_knots(self, design: Floats) -> bool:
-        return bool(np.count_nonzero(design) > len(design))
+        """A row with weight on knots that are not neighbours is an average of the effects."""
+        used = design != 0
+        widths = self.size - used[:, ::-1].argmax(axis=1) - used.argmax(axis=1)
+        return bool(widths.max(initial=0) == 2)
 
     def saturated(self, entries: Floats) -> Bools:
         """A correlation that has died out between knots may be alive between closer times."""

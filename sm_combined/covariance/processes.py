@@ -138,9 +138,6 @@ class Process(BlockCovariance, ABC):
         x = rescaled(self.knots, self.knots)
         return self.approximate(deviation**2 * np.exp(-abs(x[:, None] - x) / 2))
 
-    def ray(self, effect: int) -> Floats:
-        return self.is_variance.astype(float)
-
     def step_scales(self, unit: float) -> Floats:
         scales = np.where(self.is_variance, 0.5 * unit, 0.5)
         scales[self._trend] = 2.0

@@ -35,8 +35,8 @@ class MarginalForm:
 
     def is_needed(self, position: int) -> bool:
         """Whether this term's predicted effects fall short of predicting the rows."""
-        term = self.problem.design.terms[position]
-        return term.is_off_knots or term.covariance.is_off_knots(self.rows.designs[position])
+        covariance = self.problem.design.terms[position].covariance
+        return covariance.is_off_knots(self.rows.designs[position])
 
     @cached_property
     def _equations(self) -> Equations:
