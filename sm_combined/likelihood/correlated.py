@@ -38,7 +38,7 @@ class CorrelatedEquations(Equations):
     log_determinant: float
     ridge: Floats
 
-    def weigh(self, y: Floats) -> Floats:
+    def weigh(self, y: Floats, overwrite: bool = False) -> Floats:
         return self.absorption.layout.times(self.weights, y)
 
     def _residual_deviance(self) -> float:

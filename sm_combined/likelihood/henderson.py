@@ -58,9 +58,9 @@ class Equations:
         """``L u``."""
         return self.system.transform(u, [factor.T for factor in self.curvature.factors])
 
-    def weigh(self, y: Floats) -> Floats:
+    def weigh(self, y: Floats, overwrite: bool = False) -> Floats:
         """``R^-1 y``."""
-        return self.weights * y
+        return np.multiply(self.weights, y, out=y if overwrite else None)
 
     def _residual_deviance(self) -> float:
         """``log|2 pi R|``."""
@@ -77,7 +77,7 @@ class Equations:
         )
         np.copyto(scaled, y)
         system.add_to_rows(self.effects(-u), scaled)
-        return Solved(u, self.weigh(scaled))
+        return Solved(u, self.weigh(scaled, overwrite=True))
 
     @cached_property
     def of_errors(self) -> Solved:
