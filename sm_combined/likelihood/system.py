@@ -12,6 +12,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -24,6 +25,7 @@ from sm_combined.linalg.cholesky import Factor, Pattern
 
 _compiled = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
 _index = np.uintp  # unsigned, which spares numba's check for negative indices
+_ALL = slice(None)
 
 
 @_compiled
@@ -44,7 +46,8 @@ def _gather(cells: Ints, values: Floats, right: Floats, out: Floats) -> None:
                 out[a, i] += values[a, _index(cells[i]), b] * right[b, i]
 
 
-def _sums(cells: Ints, count: int, left: Floats, right: Floats) -> Floats:
+def cell_sums(cells: Ints, count: int, left: Floats, right: Floats) -> Floats:
+    """The sums of ``left[a] * right[b]`` by cell, as (a, cells, b)."""
     out = np.zeros((len(left), count, len(right)))
     _scatter(cells, np.ascontiguousarray(left), right, out)
     return out
@@ -58,7 +61,7 @@ def _between(left: Floats, blocks: Floats, right: Floats) -> Floats:
 
 
 @dataclass(frozen=True)
-class _Pair:
+class Pair:
     """The combinations of two terms' levels that occur. Each is a block of H."""
 
     first: int
@@ -75,6 +78,12 @@ class MixedSystem:
         self.terms = terms
         self._z = [np.dot(term.covariance.whiten.T, term.design.T) for term in terms]
         self._shapes = [(len(term.levels), len(term.effects)) for term in terms]
+        #: For a term with one effect in each row: which that is, and its value as (1, rows).
+        self._single = {
+            t: (abs(z).argmax(axis=0), z.sum(axis=0, keepdims=True))
+            for t, z in enumerate(self._z)
+            if terms[t].is_by_occasion
+        }
         ends = np.cumsum([0, *(levels * effects for levels, effects in self._shapes)]).tolist()
         self._spans = [slice(ends[t], ends[t + 1]) for t in range(len(terms))]
         self.size = ends[-1]
@@ -90,17 +99,20 @@ class MixedSystem:
         effects = self._shapes[term][1]
         return self._spans[term].start + effects * levels[:, None] + np.arange(effects)
 
-    def _pair(self, first: int, second: int) -> _Pair:
+    def _pair(self, first: int, second: int) -> Pair:
         cells, count = self.terms[first].codes, self._shapes[second][0]
         levels = others = np.arange(count)
         if first != second:
             cells, found = pd.factorize(cells * count + self.terms[second].codes)
             levels, others = np.divmod(found, count)
+        return self._laid_out(first, second, cells, levels, others)
+
+    def _laid_out(self, first: int, second: int, cells: Ints, levels: Ints, others: Ints) -> Pair:
         rows, columns = (
             self._places(first, levels).T[:, :, None],
             self._places(second, others)[None],
         )
-        return _Pair(first, second, cells, rows, columns)
+        return Pair(first, second, cells, rows, columns)
 
     def _lay_out(self) -> None:
         dense, priors = np.zeros(self.size, bool), []
@@ -143,9 +155,31 @@ class MixedSystem:
         pairs = zip(self.split(x), matrices, strict=True)
         return self.join([np.dot(part.reshape(-1, len(m)), m) for part, m in pairs], x.shape[:-1])
 
+    def _cell_sums(
+        self, term: int, cells: Ints, count: int, left: Floats, rows: Any = _ALL
+    ) -> Floats:
+        """`cell_sums` with the term's design in these rows on the right."""
+        if term not in self._single:
+            return cell_sums(cells, count, left, np.ascontiguousarray(self._z[term][:, rows]))
+        (which, values), size = self._single[term], self._shapes[term][1]
+        sums = cell_sums(cells * size + which[rows], count * size, left, values[0, rows][None])
+        return sums.reshape(len(left), count, size)
+
+    def _row_sums(
+        self, term: int, cells: Ints, values: Floats, out: Floats, rows: Any = _ALL
+    ) -> None:
+        """`_gather` with the term's design in these rows on the right."""
+        values = np.ascontiguousarray(values)
+        if term not in self._single:
+            _gather(cells, values, np.ascontiguousarray(self._z[term][:, rows]), out)
+            return
+        (which, z), (depth, count, size) = self._single[term], values.shape
+        flat = values.reshape(depth, count * size, 1)
+        _gather(cells * size + which[rows], flat, z[0, rows][None], out)
+
     def add_term_to_rows(self, term: int, effects: Floats, out: Floats) -> None:
         """Add one term's ``Z b`` to ``out``, for a stack of (levels, effects) arrays."""
-        _gather(self.terms[term].codes, np.ascontiguousarray(effects), self._z[term], out)
+        self._row_sums(term, self.terms[term].codes, effects, out)
 
     def add_to_rows(self, effects: Floats, out: Floats) -> None:
         """Add ``Z b`` to ``out``."""
@@ -162,7 +196,8 @@ class MixedSystem:
         """``Z' r``."""
         left = np.atleast_2d(by_row)
         parts = [
-            _sums(t.codes, len(t.levels), left, z) for t, z in zip(self.terms, self._z, strict=True)
+            self._cell_sums(t, term.codes, len(term.levels), left)
+            for t, term in enumerate(self.terms)
         ]
         return self.join(parts, by_row.shape[:-1])
 
@@ -179,8 +214,8 @@ class MixedSystem:
     def cross_products(self, weights: Floats) -> list[Floats]:
         """The blocks of ``Z' W Z``."""
         return [
-            _sums(
-                pair.cells, pair.rows.shape[1], self._z[pair.first] * weights, self._z[pair.second]
+            self._cell_sums(
+                pair.second, pair.cells, pair.rows.shape[1], self._z[pair.first] * weights
             )
             for pair in self._pairs
         ]
@@ -230,14 +265,20 @@ class Curvature:
         values = self.factor.selected_inverse()
         return [values[positions] for positions in self.system._positions]
 
-    def _covariance(self, pair: _Pair, blocks: Floats) -> Floats:
+    def _covariance(self, pair: Pair, blocks: Floats) -> Floats:
         return _between(self.factors[pair.first].T, blocks, self.factors[pair.second].T)
+
+    def cell_covariances(self) -> list[Floats]:
+        """For each pair of terms, the covariance of their b in each cell."""
+        return list(map(self._covariance, self.system._pairs, self._inverse))
 
     def level_covariances(self) -> list[Floats]:
         """For each term, the covariance of each level's b, as (levels, effects, effects)."""
         pairs = zip(self.system._pairs, self._inverse, strict=True)
         return [
-            self._covariance(p, blocks).swapaxes(0, 1) for p, blocks in pairs if p.first == p.second
+            self._covariance(p, blocks).swapaxes(0, 1)[: len(self.system.terms[p.first].levels)]
+            for p, blocks in pairs
+            if p.first == p.second
         ]
 
     def row_variances(self, rows: int) -> Floats:
@@ -245,7 +286,7 @@ class Curvature:
         total, z = np.zeros(rows), self.system._z
         for pair, blocks in zip(self.system._pairs, self._inverse, strict=True):
             half = np.zeros(z[pair.first].shape)
-            _gather(pair.cells, self._covariance(pair, blocks), z[pair.second], half)
+            self.system._row_sums(pair.second, pair.cells, self._covariance(pair, blocks), half)
             total += (1 + (pair.first != pair.second)) * np.einsum("an,an->n", half, z[pair.first])
         return total
 
