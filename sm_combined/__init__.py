@@ -26,6 +26,7 @@ from sm_combined.results.profile import Profile
 from sm_combined.results.quasi import QuasiResults
 from sm_combined.results.ratio import Ratio
 from sm_combined.results.results import CombinedResults
+from sm_combined.results.trajectory import Trajectory
 
 __version__ = "0.1.0"
 
@@ -51,6 +52,7 @@ __all__ = [
     "QuasiGLM",
     "QuasiResults",
     "Ratio",
+    "Trajectory",
     "WeibullGammaNormal",
     "closed_form",
     "clustering",

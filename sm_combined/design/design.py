@@ -54,6 +54,7 @@ class NewData:
     trials: Any = None
     groups: str = "ignored"  # or "known" to the fit, or "new"
     terms: tuple[int, ...] | None = None  # those whose groups are needed, if not all
+    with_fixed: bool = True  # False where only the variances are wanted
 
     def needs_groups(self, term: int) -> bool:
         return self.with_groups and (self.terms is None or term in self.terms)

@@ -151,6 +151,11 @@ def _unquote(token: _Token) -> str:
     return re.sub(r"\\(.)", r"\1", token.text[2:-1].strip()[1:-1])
 
 
+def as_written(text: str) -> str:
+    """An expression for people to read: without the quotes around awkward names."""
+    return "".join(map(_unquote, _tokens(text)))
+
+
 def _quote_awkward_names(text: str, columns: Collection[object]) -> str:
     def spelled(token: _Token) -> str:
         if token.text.startswith("`") or (token.kind == "name" and token.text in columns):

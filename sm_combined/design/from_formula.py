@@ -20,7 +20,7 @@ from sm_combined.design.design import (
     Design,
     complete_rows,
 )
-from sm_combined.design.formula import Bar
+from sm_combined.design.formula import Bar, as_written
 from sm_combined.design.formula_input import FormulaInput
 from sm_combined.design.formula_rows import (
     FormulaEncoder,
@@ -209,7 +209,7 @@ def formula_design(source: FormulaInput, family: Family, relationships: Any) -> 
     coded = frozenset(name for name, used in roles.items() if "factor" in used)
     return Design(
         response=response,
-        response_name=formula.response,
+        response_name=as_written(formula.response),
         exog=exog,
         exog_names=fixed.names,
         exog_factor=require_independent(exog, fixed.names, "fixed effects"),

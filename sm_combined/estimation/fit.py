@@ -12,6 +12,7 @@ from sm_combined.design.design import Design, Rows
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.convergence import infinite_coefficients
 from sm_combined.estimation.coordinates import Coordinates
+from sm_combined.estimation.marginal_form import MarginalForm
 from sm_combined.estimation.points import accuracy_goal
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.search import Optimum
@@ -131,8 +132,7 @@ class Fit:
         )
         for t, span in enumerate(self.coordinates.spans):
             covariance = span.term.covariance
-            z = np.dot(rows.designs[t], covariance.whiten)
-            parts[t] = np.einsum("ij,ij->i", np.dot(z, covariance.whitened(point[span.at])), z)
+            parts[t] = covariance.variances(rows.designs[t], point[span.at])
             parts[t] = parts[t].clip(0 if covariance.is_bounded else -np.inf)
             parts[t] *= 1 if in_base else span.term.mean_diagonal
         return parts
@@ -189,8 +189,11 @@ class Fit:
 
     def conditional_part(self, rows: Rows) -> Floats:
         """The predictor with each group's effects at their modes."""
-        eta = self.fixed_part(rows)
+        eta, marginal = self.fixed_part(rows), MarginalForm(self.problem, self.point, rows)
         for t, term in enumerate(self.design.terms):
+            if marginal.is_needed(t):
+                eta += marginal.modes(t)
+                continue
             effects = self.posterior.terms[t].modes @ term.covariance.whiten.T
             eta += np.einsum("ij,ij->i", rows.designs[t], effects[rows.codes[t]])
         return eta

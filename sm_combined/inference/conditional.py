@@ -14,6 +14,7 @@ from sm_combined.arrays import Floats
 from sm_combined.design.design import Rows
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.marginal_form import MarginalForm
 from sm_combined.inference.small_sample import equations_of
 from sm_combined.likelihood.system import Curvature
 
@@ -45,6 +46,10 @@ def conditional(fit: Fit, point: Floats | None = None) -> Conditional:
     fit.require_normal_effects("predicted effects")
     if fit.problem.criterion == "moments":
         raise NotEstimableError("A fit by moments has no joint law of the effects. Fit by ML.")
+    if fit.problem.absorbed:
+        raise NotEstimableError(
+            "This needs independent residuals, and here a trajectory is part of their covariance."
+        )
     problem, rows, system = fit.problem, fit.design.own_rows(), fit.problem.system()
     at = fit.point if point is None else point
     eta = fit.fixed_part(rows, at)
@@ -74,11 +79,15 @@ def conditional_variances(fit: Fit, rows: Rows, terms: tuple[int, ...]) -> Float
     """The variance, given the data and the parameters, of these terms' part in each predictor."""
     design = fit.design
     z = {t: rows.designs[t] @ design.terms[t].covariance.whiten for t in terms}
-    if len(terms) == 1:
+    marginal = MarginalForm(fit.problem, fit.point, rows)
+    is_off_knots = any(map(marginal.is_needed, terms))
+    if len(terms) == 1 and not is_off_knots:
         covariances = fit.posterior.terms[terms[0]].covariances[rows.codes[terms[0]]]
-        return np.einsum("ni,nij,nj->n", z[terms[0]], covariances, z[terms[0]])
+        return np.einsum("ni,nij,nj->n", z[terms[0]], covariances, z[terms[0]]).clip(0)
     if rows.exog is design.exog and len(terms) == len(design.terms):
         return fit.posterior.row_variances
+    if is_off_knots or fit.problem.absorbed:
+        return marginal.variances(terms)
     joint, system, count = conditional(fit), fit.problem.system(), rows.offset.size
     found, size = np.empty(count), max(_MOST_CELLS // system.size, 1)
     for start in range(0, count, size):

@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sm_combined.design.terms import RandomTerm
+from sm_combined.covariance.processes import Process
+from sm_combined.design.terms import RandomTerm, individual_term
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.methods import MOST_STEPS, estimate, rule_as_used
@@ -40,6 +41,12 @@ def default_nulls(fit: Fit) -> list[str]:
     """Each overdispersion and random term, and each slope of a term that has several effects."""
     labels = [fit.family.parameter_name(s) for s in "kz" if s in fit.coordinates.parts]
     for term in fit.design.terms:
+        if term.is_by_occasion:
+            is_noise = "v" not in fit.coordinates.parts and term is individual_term(
+                fit.design.terms
+            )
+            labels += [term.name] * (not is_noise)
+            continue
         names = np.array(term.parameter_names)[term.covariance.is_variance].tolist()
         labels += (
             names if len(names) == 1 else [term.name, *names[term.effects[0] == "Intercept" :]]
@@ -76,6 +83,11 @@ def _restricted(term: RandomTerm, zeros: frozenset[str]) -> tuple[RandomTerm | N
     """The term without these parameters, and how many of its blocks lose a variance."""
     covariance = term.covariance
     is_zero = np.isin(term.parameter_names, list(zeros))
+    if isinstance(covariance, Process) and is_zero.any():
+        if not is_zero[0]:
+            name = term.parameter_names[is_zero.argmax()]
+            raise ValueError(f"Give this parameter of a trajectory as a dict: {{{name!r}: 0}}.")
+        return None, 1
     if is_zero.all() or not is_zero.any():
         return (None, len(term.block_sizes)) if is_zero.any() else (term, 0)
     linked = covariance.symmetric((~is_zero).astype(float)) > 0
@@ -90,8 +102,7 @@ def _restricted(term: RandomTerm, zeros: frozenset[str]) -> tuple[RandomTerm | N
     lost = np.unique(np.delete(covariance.block_of, kept)).size
     if not order:
         return None, lost
-    effects, sizes = tuple(term.effects[i] for i in order), tuple(map(len, blocks))
-    return replace(term, design=term.design[:, order], effects=effects, block_sizes=sizes), lost
+    return term.with_effects(order, tuple(map(len, blocks))), lost
 
 
 def _null_problem(fit: Fit, plain: Problem, null: Null) -> tuple[Problem, int]:
@@ -106,6 +117,11 @@ def _null_problem(fit: Fit, plain: Problem, null: Null) -> tuple[Problem, int]:
         submodels.pop("dispersion", None)
     restricted = [_restricted(term, null.zeros) for term in plain.design.terms]
     terms = tuple(term for term, _ in restricted if term is not None)
+    if plain.is_gaussian and "v" not in family.symbols and individual_term(terms) is None:
+        raise NotEstimableError(
+            "With residual=False this hypothesis leaves the records no variance of their own. "
+            "Fit the simpler model with white noise, and use compare()."
+        )
     is_same = all(a is b for (a, _), b in zip(restricted, plain.design.terms, strict=True))
     design = replace(plain.design, terms=terms, submodels=submodels)
     problem = Problem(family, design, plain.system if is_same else None)

@@ -13,6 +13,7 @@ from scipy import special
 
 from sm_combined.arrays import Floats
 from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.marginal_form import MarginalForm
 from sm_combined.inference.conditional import conditional
 from sm_combined.inference.effects import predicted_effects
 
@@ -24,7 +25,9 @@ def _draws(fit: Fit, count: int, rng: np.random.Generator) -> Iterator[np.ndarra
     """Batches of outcomes, as (draws, rows), each predicted without its own row."""
     rows = fit.design.own_rows()
     eta, variances = fit.fixed_part(rows), np.zeros(rows.offset.size)
-    if fit.design.terms:
+    if fit.problem.absorbed:
+        eta, variances = MarginalForm(fit.problem, fit.point, rows).leaving_out_each_row()
+    elif fit.design.terms:
         # No individual's own variance is above twice that of the base population.
         ceiling = 2 * fit.variances(rows).sum(axis=0)
         eta, variances = conditional(fit).leaving_out_each_row(ceiling)

@@ -13,7 +13,7 @@ from scipy import special
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.design.design import Rows
-from sm_combined.design.terms import RandomTerm
+from sm_combined.design.terms import RandomTerm, family_sizes, individual_term
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference import delta
@@ -52,6 +52,13 @@ def require_replication(fit: Fit, positions: tuple[int, ...]) -> None:
             raise NotEstimableError(
                 f"Each level of {term.name!r} has one record and no relatives, so its variance "
                 "cannot be told from noise. Group by family, or give relationships=."
+            )
+        is_own = term.is_by_occasion and term is individual_term(fit.design.terms)
+        if is_own and term.relationship is None and "v" not in fit.coordinates.parts:
+            raise NotEstimableError(
+                f"With residual=False the trajectory of {term.name!r} includes the noise, so its "
+                f"share means nothing. See trajectory({term.name!r}).correlation, or name a "
+                "genetic term."
             )
 
 
@@ -168,7 +175,7 @@ class RatioEstimate:
         """On Fisher's z for a mean group size; at a boundary, from the variances' profiles."""
         fit, share = self.fit, np.minimum(self.estimate / self.multiple, 1 - 1e-16)
         term = max((fit.design.terms[t] for t in self.terms), key=lambda term: term.n_recorded)
-        size = _telling_size(term.sizes[term.sizes > 0], float(share.min()))
+        size = _telling_size(family_sizes(term, fit.design.terms), float(share.min()))
         size = 1 if self.definition == "mean" else size
         critical, se = critical_value(alpha, term.df), self.se / self.multiple
         by_delta = _fisher(share, size), se * size / ((1 + (size - 1) * share) * (1 - share))

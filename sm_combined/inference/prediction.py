@@ -17,6 +17,7 @@ from scipy import special
 from sm_combined.arrays import Floats
 from sm_combined.design.design import Rows
 from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.marginal_form import MarginalForm
 from sm_combined.families.base import Shapes
 from sm_combined.inference import delta
 from sm_combined.inference.conditional import conditional_variances
@@ -58,10 +59,17 @@ class RowEstimate:
         return self.rows.designs[term] @ self.fit.design.terms[term].covariance.whiten
 
     @cached_property
+    def _marginal(self) -> MarginalForm:
+        return MarginalForm(self.fit.problem, self.fit.point, self.rows)
+
+    @cached_property
     def effects(self) -> Floats:
         """The part of each predictor that the known terms give."""
         total = np.zeros(self.rows.offset.size)
         for t in self.known:
+            if self._marginal.is_needed(t):
+                total += self._marginal.modes(t)
+                continue
             modes = self.fit.posterior.terms[t].modes[self.rows.codes[t]]
             total += np.einsum("ij,ij->i", self._columns(t), modes)
         return total
@@ -89,6 +97,9 @@ class RowEstimate:
         fit, (in_eta, gradient) = self.fit, self._slopes
         moves = np.zeros(gradient.shape)
         for t in self.known:
+            if self._marginal.is_needed(t):
+                moves[:, fit.coordinates.fixed] += self._marginal.moves(t)
+                continue
             d_modes = fit.posterior.terms[t].d_modes.transpose(2, 1, 0)
             for column, by_level in zip(self._columns(t).T, d_modes, strict=True):
                 moves += column[:, None] * by_level[self.rows.codes[t]]

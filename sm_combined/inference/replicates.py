@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from sm_combined.arrays import Floats
+from sm_combined.covariance.character import CharacterProcess
 from sm_combined.design.design import Rows
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
@@ -37,9 +38,13 @@ def simulate(
         fit.conditional_part(rows) if effects == "conditional" else fit.fixed_part(rows), (count, 1)
     )
     if effects == "population":  # every group gets new effects
-        for term, loading, codes in zip(
-            fit.design.terms, fit.loadings(rows), rows.codes, strict=True
+        for span, loading, design, codes in zip(
+            fit.coordinates.spans, fit.loadings(rows), rows.designs, rows.codes, strict=True
         ):
+            term, entries = span.term, fit.point[span.at]
+            if isinstance(term.covariance, CharacterProcess):
+                eta += term.covariance.draw(entries, design, codes, term.relationship, rng, count)
+                continue
             levels = len(term.levels) if term.relationship else codes.max(initial=0) + 1
             drawn = rng.standard_normal((loading.shape[1], count, levels))
             if term.relationship:

@@ -30,10 +30,14 @@ class Predicted(NamedTuple):
     df: Floats
 
 
+def _likelihood(fit: Fit) -> GaussianLikelihood:
+    assert isinstance(fit.problem.likelihood, GaussianLikelihood)
+    return fit.problem.likelihood
+
+
 def equations_of(fit: Fit, point: Floats | None = None) -> Equations:
     """Henderson's equations of a linear or linearised fit, at the estimate or another point."""
-    likelihood = fit.problem.likelihood
-    assert isinstance(likelihood, GaussianLikelihood)
+    likelihood = _likelihood(fit)
     equations = likelihood.equations(fit.coordinates.squared(fit.point if point is None else point))
     assert equations is not None
     return equations
@@ -55,7 +59,7 @@ def _errors(equations: Equations, fixed: Floats, random: Floats) -> tuple[Floats
     weights = in_fixed @ equations.x
     system.add_to_rows(equations.effects(in_random), weights)
     return variance, equations.chain(
-        equations.form_slopes(Solved(in_random, equations.weights * weights))
+        equations.form_slopes(Solved(in_random, equations.weigh(weights)))
     )
 
 
@@ -68,9 +72,13 @@ def satterthwaite(fit: Fit, fixed: Floats, random: sparse.csr_array | None = Non
     modes = (
         np.zeros(system.size)
         if random is None
-        else system.join([part.modes for part in fit.posterior.terms], ())
+        else system.join([fit.posterior.terms[t].modes for t in _likelihood(fit).kept], ())
     )
-    random = sparse.csr_array((count, system.size)) if random is None else random
+    random = (
+        sparse.csr_array((count, system.size))
+        if random is None
+        else _likelihood(fit).in_system(random)
+    )
     whitens = [term.covariance.whiten for term in system.terms]
     gradient = np.empty((count, len(spread)))
     size = max(_MOST_CELLS // max(fit.problem.n_rows, system.size), 1)
@@ -97,26 +105,16 @@ def _expected_spread(fit: Fit, equations: Equations) -> Floats:
     # The average information is the mean of the observed and the expected.
     observed = np.zeros((slopes.size,) * 2)
     observed[free] = np.linalg.inv(fit.optimum.covariance[first:, first:][free])
-    for span, slope in zip(
-        fit.coordinates.spans, equations.slopes(True).in_covariances, strict=True
+    covariances, in_covariances = _likelihood(fit).covariances, equations.slopes(True)[1]
+    for span, covariance, slope in zip(
+        fit.coordinates.spans, covariances, in_covariances, strict=True
     ):
         own = slice(span.at.start - first, span.at.stop - first)
-        observed[own, own] += span.term.covariance.bend(fit.point[span.at], slope)
+        observed[own, own] += covariance.bend(fit.point[span.at], slope)
     expected = 2 * equations.average_information()[0] * np.outer(slopes, slopes) - observed
     spread = np.zeros(expected.shape)
     spread[free] = np.linalg.pinv(expected[free], hermitian=True)
     return spread
-
-
-def _cross_slopes(equations: Equations, solved: Solved) -> Floats:
-    """``a' V_r b`` for each two of a stack of ``V^-1 y``, and each variance parameter r."""
-    system, scaled = equations.system, solved.scaled
-    slopes = [scaled * moves @ scaled.T for moves in equations.residual_moves]
-    related = system.split(system.transform(solved.u, equations._inverses))
-    pulled = system.split(system.to_effects(scaled))
-    for left, right, moves in zip(related, pulled, equations.moves, strict=True):
-        slopes += [np.tensordot(left @ move, right, ((1, 2), (1, 2))) for move in moves]
-    return np.array(slopes)
 
 
 class SmallSample:
@@ -135,7 +133,7 @@ class SmallSample:
         self._root = fit.coordinates.whiten @ equations.covariance_root.T
         self._solved = Solved(*(equations.covariance_root @ part for part in equations.of_design))
         #: The derivatives of the covariance of those normals, as (parameters, effects, effects).
-        self._slopes = _cross_slopes(equations, self._solved)
+        self._slopes = equations.cross_slopes(self._solved)
 
     def _df(self, variances: Floats, gradients: Floats) -> Floats:
         with np.errstate(divide="ignore", invalid="ignore"):

@@ -17,7 +17,7 @@ from sm_combined.families.proportions import Binomial
 from sm_combined.results.prediction import choose
 
 
-def _callers_names(eval_env: Any) -> Mapping[str, Any]:
+def callers_names(eval_env: Any) -> Mapping[str, Any]:
     """The names that a formula may use: those of the first frame outside the package."""
     if not isinstance(eval_env, int):
         return getattr(eval_env, "namespace", eval_env)
@@ -75,7 +75,7 @@ def formula_source(inputs: dict[str, Any], missing: str) -> FormulaInput:
         inputs.get("re_formula"),
     )
     arguments = {key: value for key, value in inputs.items() if key in ("offset", "exposure")}
-    names = _callers_names(inputs.get("eval_env", 0))
+    names = callers_names(inputs.get("eval_env", 0))
     source = gather(
         text,
         data,

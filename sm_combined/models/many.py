@@ -13,14 +13,14 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.design.columns import as_labels, as_numbers, warn_of_case_twins
-from sm_combined.design.formula import names_in, quote, split_formula
+from sm_combined.design.formula import as_written, names_in, quote, split_formula
 from sm_combined.design.formula_rows import variables_in
 from sm_combined.design.frame import Frame, as_frame, column_of
 from sm_combined.design.response import Parts, missing_response, read_response, response_expressions
 from sm_combined.errors import FormulaError, NotEstimableError
 from sm_combined.estimation.problem import Problem
 from sm_combined.labels import plain_label
-from sm_combined.models.arguments import _callers_names
+from sm_combined.models.arguments import callers_names
 from sm_combined.models.base import CombinedModel
 from sm_combined.parallel import in_batches
 
@@ -67,7 +67,9 @@ class _Builder:
             {part: frame.numbers(text) for part, text in parts.items()}, parts, frame.index
         )
         design = replace(
-            problem.design, response=read_response(problem.family, values), response_name=response
+            problem.design,
+            response=read_response(problem.family, values),
+            response_name=as_written(response),
         )
         # Only its estimates are read, so its record of the inputs need not follow.
         model = object.__new__(type(like))
@@ -231,7 +233,7 @@ def fit_many(
     data = data if data.index.is_unique else data.reset_index(drop=True)
     if "subset" in options:
         data = data.loc[options.pop("subset")]
-    known = _callers_names(options.pop("eval_env", 0))
+    known = callers_names(options.pop("eval_env", 0))
     texts = (
         [formulas[0][1], *(options.get(name, "") for name in ("dispersion", "inflation"))]
         if formulas

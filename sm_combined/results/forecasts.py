@@ -10,6 +10,7 @@ import pandas as pd
 from sm_combined.arrays import Floats
 from sm_combined.design.design import NewData, Rows
 from sm_combined.design.from_arrays import matrix_rows
+from sm_combined.errors import NotEstimableError
 from sm_combined.inference.diagnostics import quantile_residuals
 from sm_combined.inference.prediction import RowEstimate
 from sm_combined.inference.replicates import require_simulable, simulate
@@ -38,6 +39,8 @@ class Forecasts(Means):
     @property
     def resid_pearson(self) -> Floats:
         """`resid` over each row's standard deviation, given the same effects."""
+        if self._fit.problem.is_gaussian and "v" not in self._fit.coordinates.parts:
+            raise NotEstimableError("With residual=False the predicted effects leave no residuals.")
         effects = "population" if self._fit.negative_terms else "conditional"
         variances = np.asarray(self.predict(which="variance", effects=effects))
         return self.resid / np.sqrt(np.where(np.isfinite(variances), variances, np.nan))

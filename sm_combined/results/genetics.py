@@ -67,6 +67,7 @@ class Genetics(Forecasts):
         # An offset only rescales a time or shifts a measurement, so their ratios need none.
         with_offset = fit.family.shape_covariate(fit.design.response) is None
         needs = {"with_trials": definition != "latent", "trials": call["trials"]}
+        needs["with_fixed"] = not fit.problem.is_gaussian
         rows = self._rows_at(call["at"], arguments, with_offset=with_offset, **needs)
         ci = self._limits_by(call)
         source = RatioEstimate(

@@ -28,9 +28,10 @@ from sm_combined.results.tables import (
     wald_table,
 )
 from sm_combined.results.text import FrameReport, Report
+from sm_combined.results.trajectory import TrajectoryResults
 
 
-class CombinedResults(Plots):
+class CombinedResults(Plots, TrajectoryResults):
     """What ``fit()`` returns. It has statsmodels' usual attributes and tests, and those below.
 
     Attributes

@@ -163,7 +163,15 @@ def _notes(fit: Fit) -> Iterator[str]:
             f"At the boundary of zero: {', '.join(names[zero])}. The fit equals the simpler "
             "model's, and an upper limit there comes from the profile likelihood."
         )
-    if (singular := fit.on_boundary & ~zero).any():
+    limit = np.zeros(names.size, bool)
+    for span in fit.coordinates.spans:
+        limit[span.at] = span.term.covariance.saturated(fit.point[span.at]) & ~zero[span.at]
+    if limit.any():
+        yield (
+            f"At a limit: {', '.join(names[limit])}. Further change would not alter the covariance "
+            "function, so read that from trajectory(). The standard errors take the limit as given."
+        )
+    if (singular := fit.on_boundary & ~zero & ~limit).any():
         yield (
             f"At the boundary: {', '.join(names[singular])}. The covariance matrix is singular, as "
             "with a correlation of 1 or -1, and the standard errors take that as given."

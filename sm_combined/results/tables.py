@@ -55,11 +55,15 @@ def reliability(errors: Floats, variances: Floats) -> Floats:
     return 1 - np.divide(errors, variances, np.ones(errors.shape), where=variances > 0).clip(0, 1)
 
 
-def blup_table(term: RandomTerm, effects: Effects, ascending: bool) -> pd.DataFrame:
+def blup_table(
+    term: RandomTerm, effects: Effects, ascending: bool, times: pd.Index | None = None
+) -> pd.DataFrame:
     """``estimate, se, reliability, rank`` by level, or by level and effect."""
     modes, errors, variances = effects
     index = pd.Index(term.levels, name=term.name, tupleize_cols=False)
-    if len(term.effects) > 1:
+    if times is not None:
+        index = pd.MultiIndex.from_product([index, times])
+    elif len(term.effects) > 1:
         index = pd.MultiIndex.from_product([index, term.effects], names=[term.name, "effect"])
     columns = {
         "estimate": modes,
@@ -74,7 +78,7 @@ def covariance_tables(fit: Fit) -> dict[str, pd.DataFrame]:
     """The covariance matrix of each random term, by its name."""
     tables = {}
     for span in fit.coordinates.spans:
-        matrix, effects = span.term.covariance.symmetric(fit.params[span.at]), span.term.effects
+        matrix, effects = span.term.covariance.matrix(fit.point[span.at]), span.term.effects
         tables[span.term.name] = pd.DataFrame(matrix, effects, effects)
     return tables
 
