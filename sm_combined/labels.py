@@ -2,14 +2,15 @@
 
 import re
 import unicodedata
-from collections import Counter
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from sm_combined.arrays import Ints
-from sm_combined.errors import DataError
+from sm_combined.errors import DataError, LabelWarning, listing
 
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 
@@ -36,6 +37,24 @@ def clean_label(label: Any) -> Any:
 def label_key(label: Any) -> str:
     """What must agree for two labels to be the same, so that 12, 12.0 and "12" match."""
     return clean_text(label if type(label) is str else str(plain_label(label)))
+
+
+def warn_of_case_twins(name: str, levels: Sequence[Any]) -> None:
+    """Genotypes "Aa" and "aa" do differ, so labels that differ only in case are never merged."""
+    text = [level for level in levels if isinstance(level, str)]
+    keys = [unicodedata.normalize("NFKC", level).casefold().rstrip(".") for level in text]
+    if len(set(keys)) == len(text):
+        return
+    spellings = defaultdict(list)
+    for key, level in zip(keys, text, strict=True):
+        spellings[key].append(level)
+    twins = listing(tuple(found) for found in spellings.values() if len(found) > 1)
+    warnings.warn(
+        f"Column {name!r} has labels that differ only in case, width or a final full stop, "
+        f"which count as different levels: {twins}. If they are one level, recode the column.",
+        LabelWarning,
+        stacklevel=2,
+    )
 
 
 def _loosely(key: str) -> str:

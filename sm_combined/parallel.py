@@ -1,11 +1,14 @@
-"""Independent tasks through joblib, with a progress bar once they have taken a while."""
+"""Work on several cores: threads within a fit, and joblib over independent fits."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 from typing import Any, TypeVar
 
+import numba
 import numpy as np
 
 T = TypeVar("T")
@@ -13,6 +16,28 @@ T = TypeVar("T")
 _PATIENCE = 2.0  # seconds before a bar appears
 _BATCHES_PER_WORKER = 8
 _LARGEST_BATCH = 100
+_MOST_THREADS = 8  # beyond this they only wait for the interpreter
+
+
+def thread_count() -> int:
+    """The cores, unless a variable says fewer. joblib sets both in its workers."""
+    limit = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    limits = [int(limit)] if limit.isdigit() else []
+    return max(min(numba.config.NUMBA_NUM_THREADS, _MOST_THREADS, *limits), 1)
+
+
+def in_threads(work: Callable[[Any], T], items: Sequence[Any], is_worthwhile: bool) -> list[T]:
+    """One result for each item, in order, under the caller's handling of floating-point errors."""
+    if not is_worthwhile or (threads := min(thread_count(), len(items))) < 2:
+        return list(map(work, items))
+    handling: dict[str, Any] = dict(np.geterr())
+
+    def guarded(item: Any) -> T:
+        with np.errstate(**handling):
+            return work(item)
+
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(guarded, items))
 
 
 def in_batches(

@@ -124,3 +124,16 @@ def test_auto_warns_when_its_budget_stops_it_and_quad_goes_on(counts, monkeypatc
 def test_a_rule_too_large_for_memory_is_refused(counts):
     with pytest.raises(ValueError, match="rows times nodes"):
         PoissonGammaNormal("y ~ x + (0 + f|g)", counts).fit(n_points=500)
+
+
+@pytest.mark.parametrize("random", ["(1|g)", "(1|g/h)"])
+def test_the_number_of_threads_changes_no_digit(random, monkeypatch):
+    rng = np.random.default_rng(0)
+    data = {"g": rng.integers(0, 300, 20_000), "h": rng.integers(0, 3, 20_000)}
+    data["y"] = rng.poisson(np.exp(rng.normal(1, 0.5, (300, 3))[data["g"], data["h"]]))
+    fits = []
+    for threads in (1, 3):
+        monkeypatch.setattr("sm_combined.parallel.thread_count", lambda count=threads: count)
+        fits.append(PoissonGammaNormal(f"y ~ {random}", data).fit(n_points=3))
+    assert fits[0].llf == fits[1].llf
+    assert fits[0].cov_params().equals(fits[1].cov_params())

@@ -9,8 +9,9 @@ import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
 from sm_combined.arrays import Ints
-from sm_combined.design.columns import as_labels, name_rows, warn_of_case_twins
+from sm_combined.design.columns import as_labels, name_rows
 from sm_combined.errors import DataError
+from sm_combined.labels import warn_of_case_twins
 
 
 def _codes(groups: pd.Series) -> Ints:
@@ -20,7 +21,7 @@ def _codes(groups: pd.Series) -> Ints:
             f"There is no group for {name_rows(groups.index, labels.codes < 0)}. To compare the "
             "others, pass them as a Series without those rows, as dropna() gives."
         )
-    warn_of_case_twins(str(groups.name or "groups"), labels)
+    warn_of_case_twins(str(groups.name or "groups"), labels.levels)
     return labels.codes
 
 

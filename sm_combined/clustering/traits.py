@@ -19,10 +19,10 @@ from sm_combined.design.columns import (
     as_numbers,
     is_missing,
     name_rows,
-    warn_of_case_twins,
 )
 from sm_combined.design.frame import column_of, unknown_column
 from sm_combined.errors import DataError, LabelWarning, listing
+from sm_combined.labels import warn_of_case_twins
 
 # The share of a trait's variance that the traits before it must leave unexplained.
 _COLLINEAR = 1e-9
@@ -146,7 +146,7 @@ def read_traits(data: pd.DataFrame, continuous: Any, categorical: Any, drop: boo
     advice = "Fill the gaps, leave the trait out, or pass missing='drop' to leave those rows out."
     index, values, labels = _complete_rows(data, continuous, categorical, None if drop else advice)
     for name, column in zip(categorical, labels, strict=True):
-        warn_of_case_twins(name, column)
+        warn_of_case_twins(name, column.levels)
     codes = _side_by_side([column.codes for column in labels], len(index))
     traits = Traits(index, continuous, categorical, values, codes, [x.levels for x in labels])
     _require_variation(traits)

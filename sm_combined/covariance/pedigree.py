@@ -14,7 +14,8 @@ from sm_combined.arrays import Floats, Ints
 from sm_combined.covariance.descent import inbreed, parents_first, transmit
 from sm_combined.covariance.relationship import MOST_INDIVIDUALS, Relationship
 from sm_combined.errors import DataError, listing
-from sm_combined.labels import clean_label, label_key, match_labels
+from sm_combined.frames import to_pandas
+from sm_combined.labels import clean_label, label_key, match_labels, warn_of_case_twins
 
 _MARKS = ("", "0", "0.0", ".", "*", "-", "--", "?", "-1", "-9", "-99", "-999")
 UNKNOWN = (*_MARKS, "na", "n/a", "nan", "<na>", "none", "null", "unknown", "unk")
@@ -76,7 +77,7 @@ class Pedigree(Relationship):
         dam: str | None = "dam",
         unknown: Iterable[Any] = UNKNOWN,
     ) -> None:
-        frame = pd.DataFrame(frame)
+        frame = to_pandas(frame)
         if lacking := [name for name in (id, sire, dam) if name not in (*frame.columns, None)]:
             raise DataError(
                 f"The pedigree has no column {listing(lacking)}. It has {listing(frame.columns)}: "
@@ -90,6 +91,7 @@ class Pedigree(Relationship):
         self.parents = self._read(
             frame[id], *(frame.get(name, pd.Series("", frame.index)) for name in (sire, dam))
         )
+        warn_of_case_twins(id, self.labels)
         self._order, path = parents_first(self.parents)
         if path.size:
             loop = [repr(self.labels[i]) for i in path[np.argmax(path == path[-1]) :]]

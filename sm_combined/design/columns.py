@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import numbers
 import re
-import unicodedata
-import warnings
-from collections import defaultdict
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
@@ -15,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Bools, Floats, Ints
-from sm_combined.errors import DataError, LabelWarning, listing
+from sm_combined.errors import DataError, listing
 from sm_combined.labels import clean_text, label_key, match_labels, plain_label
 
 _MISSING_MARKS = {".", "-", "?", "na", "n/a", "nan", "null", "#n/a", "#div/0!", "#value!"}
@@ -88,24 +85,6 @@ def as_labels(series: pd.Series) -> Labels:
             "missing value, as in SAS, read the file with na_values='.'."
         )
     return labels
-
-
-def warn_of_case_twins(name: str, labels: Labels) -> None:
-    """Genotypes "Aa" and "aa" do differ, so labels that differ only in case are never merged."""
-    text = [level for level in labels.levels if isinstance(level, str)]
-    keys = [unicodedata.normalize("NFKC", level).casefold().rstrip(".") for level in text]
-    if len(set(keys)) == len(text):
-        return
-    spellings = defaultdict(list)
-    for key, level in zip(keys, text, strict=True):
-        spellings[key].append(level)
-    twins = listing(tuple(found) for found in spellings.values() if len(found) > 1)
-    warnings.warn(
-        f"Column {name!r} has labels that differ only in case, width or a final full stop, "
-        f"which count as different levels: {twins}. If they are one level, recode the column.",
-        LabelWarning,
-        stacklevel=2,
-    )
 
 
 def _number(label: Any) -> float | None:

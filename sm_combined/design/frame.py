@@ -23,16 +23,11 @@ from sm_combined.design.columns import (
 )
 from sm_combined.design.formula import names_in, quote
 from sm_combined.errors import DataError, FormulaError, listing
+from sm_combined.frames import is_polars, to_pandas
 
 BUILT_IN = {"np": np, "log": np.log, "exp": np.exp, "sqrt": np.sqrt}
 # Values, not functions, that the engines supply themselves.
 _ENGINE_NAMES = {"Treatment", "Sum", "Poly", "Helmert", "Diff", "contr", "int", "float", "str"}
-
-
-def _from_polars(column: Any) -> Any:
-    if type(column.dtype).__name__ == "Enum":
-        return pd.Categorical(column.to_numpy(), column.dtype.categories.to_list())
-    return column.to_numpy()
 
 
 def as_frame(data: Any) -> pd.DataFrame:
@@ -45,8 +40,8 @@ def as_frame(data: Any) -> pd.DataFrame:
         return pd.DataFrame(data, index=[0] if all(map(np.isscalar, data.values())) else None)
     if isinstance(data, np.ndarray) and data.dtype.names:
         return pd.DataFrame(data)
-    if type(data).__module__.startswith("polars.dataframe"):  # its to_pandas would need pyarrow
-        return pd.DataFrame({column.name: _from_polars(column) for column in data.get_columns()})
+    if is_polars(data):
+        return to_pandas(data)
     raise DataError(f"The data must be a DataFrame, not {type(data).__name__}.")
 
 
@@ -85,6 +80,8 @@ def unknown_column(name: str, data: pd.DataFrame) -> FormulaError:
     close = close or [column for column in columns if quote(column) != column and name in column]
     close = close or difflib.get_close_matches(name, columns, n=1)
     hint = f"Did you mean {quote(close[0])}?" if close else f"The columns are {listing(columns)}."
+    if len(columns) == 1 and (marks := [mark for mark in ";\t," if mark in columns[0]]):
+        hint = f"There is only one, {columns[0]!r}: read the file with sep={marks[0]!r}."
     if name in data.index.names:
         hint = "It is in the index: pass data.reset_index()."
     return FormulaError(f"There is no column {name!r} in the data. {hint}")

@@ -16,7 +16,6 @@ from sm_combined.design.columns import (
     as_labels,
     as_numbers,
     is_missing,
-    warn_of_case_twins,
 )
 from sm_combined.design.design import (
     Design,
@@ -41,7 +40,8 @@ from sm_combined.errors import DataError, listing
 from sm_combined.families.base import Family
 from sm_combined.families.proportions import Binomial
 from sm_combined.families.times import Exponential
-from sm_combined.labels import label_key
+from sm_combined.frames import is_polars, to_pandas
+from sm_combined.labels import label_key, warn_of_case_twins
 
 
 def _row_index(arrays: list[Any]) -> pd.Index:
@@ -52,6 +52,7 @@ def _row_index(arrays: list[Any]) -> pd.Index:
 
 def _columns(values: Any, what: str, index: pd.Index, prefix: str = "x") -> dict[str, Floats]:
     """The numeric columns of a matrix argument, under statsmodels' names if it has none."""
+    values = to_pandas(values).set_axis(index) if is_polars(values) else values
     if isinstance(values, pd.Series):
         values = values.to_frame(values.name if values.name is not None else f"{prefix}1")
     if isinstance(values, pd.DataFrame):
@@ -272,7 +273,7 @@ def array_design(
     terms = []
     for name, labels in grouping.items():
         labels = cross([labels[kept]])
-        warn_of_case_twins(name, labels)
+        warn_of_case_twins(name, labels.levels)
         effects = tuple("Intercept" if effect == "const" else effect for effect in random)
         design = _matrix(random, kept, index)
         terms.append(random_term(name, labels, design, effects, (len(effects),), related.get(name)))

@@ -14,7 +14,6 @@ from sm_combined.design.columns import (
     Labels,
     as_labels,
     is_missing,
-    warn_of_case_twins,
 )
 from sm_combined.design.design import (
     Design,
@@ -57,7 +56,7 @@ from sm_combined.design.trajectories import time_axis
 from sm_combined.errors import FormulaError
 from sm_combined.families.base import Family
 from sm_combined.families.gaussian import Gaussian
-from sm_combined.labels import label_key
+from sm_combined.labels import label_key, warn_of_case_twins
 
 
 def _random_term(
@@ -192,7 +191,7 @@ def formula_design(source: FormulaInput, family: Family, relationships: Any) -> 
     in_fixed = {name: frame.columns[name] for name in variables_in([formula.fixed], roles)}
     factors = {name: column for name, column in in_fixed.items() if isinstance(column, Labels)}
     for name, labels in (factors | groups).items():
-        warn_of_case_twins(name, labels)
+        warn_of_case_twins(name, labels.levels)
     fixed, exog = encode(formula.fixed, frame, source.engine)
     by_grouping: dict[frozenset[str] | Bar, list[Bar]] = {}
     for bar in formula.bars:

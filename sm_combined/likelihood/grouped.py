@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -20,6 +21,7 @@ from sm_combined.likelihood.blocks import Block
 from sm_combined.likelihood.modes import Peaks, describe_peaks, find_modes, follow_peaks
 from sm_combined.likelihood.quadrature import differentiate, integrate
 from sm_combined.likelihood.rules import gauss_hermite
+from sm_combined.parallel import in_threads
 
 _BLOCK_ROWS = 8192
 _BLOCK_CELLS = 2**18  # rows times nodes
@@ -92,13 +94,23 @@ class GroupedLikelihood(Likelihood):
             roots=np.empty((size, size, units)),
             d_modes=np.empty((count, size, units)),
         )
-        for block in self._blocks(points**size):
+
+        def add(block: Block) -> Floats | None:
+            """Fill in the block's own groups, and give its part of the Hessian."""
+            own, groups = replace(out, hessian=np.zeros((count, count))), block.groups
             if self._term is None:
-                self._add_rows(block, shapes, out)
-            elif not self._add_groups(block, shapes, points, near, out):
+                self._add_rows(block, shapes, own)
+            elif not self._add_groups(block, shapes, points, near, own):
                 return None
-            groups = block.groups
-            block.add_constants(shapes, out.values[groups], out.scores[:, groups], out.hessian)
+            block.add_constants(shapes, own.values[groups], own.scores[:, groups], own.hessian)
+            return own.hessian
+
+        # The blocks and the order of the sum are fixed, so the number of threads changes no digit.
+        blocks = self._blocks(points**size)
+        for hessian in in_threads(add, blocks, len(blocks) > 1):
+            if hessian is None:
+                return None
+            out.hessian[...] += hessian
         return out
 
     def _add_rows(self, block: Block, shapes: Shapes, out: Evaluation) -> None:

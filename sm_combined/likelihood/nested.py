@@ -19,6 +19,9 @@ from sm_combined.likelihood.base import Setting
 from sm_combined.likelihood.laplace import Frozen, Slopes, SparseLaplace, Summit
 from sm_combined.likelihood.rules import gauss_hermite
 from sm_combined.likelihood.system import MixedSystem
+from sm_combined.parallel import in_threads
+
+_THREADED_CELLS = 30_000  # rows times nodes
 
 
 def nesting(terms: Sequence[RandomTerm]) -> tuple[int, int] | None:
@@ -87,11 +90,13 @@ class NestedQuadrature(SparseLaplace):
 
         (_, z), log_weights = gauss_hermite(points, 1)
         u0 = m0 + c0 * z[:, None]
-        inner = []
-        for node, outer in zip(z, u0, strict=True):
-            u = m + lean * c0[family] * node + c * z[:, None]
-            shifted = at.fixed + (s0 * outer)[family][self._plot]
-            inner.append(self._plots(at, shifted, s, u, points, derivatives))
+
+        def plots_at(a: int) -> dict[str, Floats]:
+            u = m + lean * c0[family] * z[a] + c * z[:, None]
+            shifted = at.fixed + (s0 * u0[a])[family][self._plot]
+            return self._plots(at, shifted, s, u, points, derivatives)
+
+        inner = in_threads(plots_at, range(points), self.rows * points > _THREADED_CELLS)
         found = {name: np.array([part[name] for part in inner]) for name in inner[0]}
         heights = (found["log_sum"] + np.log(c)) @ by_family - u0**2 / 2 + log_weights[:, None]
         values = special.logsumexp(heights, axis=0)

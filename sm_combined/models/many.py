@@ -12,14 +12,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sm_combined.design.columns import as_labels, as_numbers, warn_of_case_twins
+from sm_combined.design.columns import as_labels, as_numbers
 from sm_combined.design.formula import as_written, names_in, quote, split_formula
 from sm_combined.design.formula_rows import variables_in
 from sm_combined.design.frame import Frame, as_frame, column_of
 from sm_combined.design.response import Parts, missing_response, read_response, response_expressions
 from sm_combined.errors import FormulaError, NotEstimableError
 from sm_combined.estimation.problem import Problem
-from sm_combined.labels import plain_label
+from sm_combined.labels import plain_label, warn_of_case_twins
 from sm_combined.models.arguments import callers_names
 from sm_combined.models.base import CombinedModel
 from sm_combined.parallel import in_batches
@@ -159,7 +159,7 @@ def _slices(data: pd.DataFrame, by: list[str]) -> list[tuple[dict[str, Any], np.
         return [({}, np.arange(len(data)))]
     labels = {name: as_labels(column_of(data, name)) for name in by}
     for name, column in labels.items():
-        warn_of_case_twins(name, column)
+        warn_of_case_twins(name, column.levels)
     groups = pd.DataFrame({name: column.codes for name, column in labels.items()}).groupby(by)
     return [
         (
