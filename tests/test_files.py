@@ -162,8 +162,8 @@ def test_labels_stay_text_and_are_never_run(tmp_path):
         res,
         res.heritability(),
         res.compare(),
-        res.bootstrap(3, seed=0),
-        res.diagnose(3, seed=0),
+        res.bootstrap(39, seed=0),
+        res.diagnose(39, seed=0),
         groups,
     ]
     for report in [*(item.summary() for item in reports), res.summary2()]:

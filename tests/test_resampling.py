@@ -267,3 +267,12 @@ def test_many_fits_of_times_and_proportions(times):
     assert table.nobs.tolist() == [(data.a + data.a_not > 0).sum(), 400]
     with pytest.raises(FormulaError, match="leave out the response"):
         fit_many(LinearMixed, "t ~ (1|g)", data, ["a"])
+
+
+def test_many_fits_keep_columns_that_are_named_like_their_own(counts):
+    data = counts.assign(trait=counts.f, status=counts.index % 2)
+    table = fit_many(
+        PoissonGammaNormal, "y ~ (1|g)", data, by=["trait", "status"], exposure=counts.n + 0
+    )
+    assert table[["trait", "by(status)"]].to_numpy().tolist()[:3] == [["a", 0], ["a", 1], ["b", 0]]
+    assert (table.definition == "combined").all()

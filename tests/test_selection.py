@@ -177,3 +177,33 @@ def test_plots_of_proportions_and_of_a_variance_at_zero():
     assert "var(rack)" in res.at_boundary
     for name in ("blups", "heritability", "variance_shares", "rootogram", "qq", "profile"):
         assert on_new_axes(getattr(res, f"plot_{name}")).has_data()
+
+
+def test_the_best_genotypes_are_no_less_reliable_than_the_others():
+    formula = "Surv(time, status) ~ sex + (1|patient)"
+    res = WeibullGammaNormal(formula, datasets.load_kidney(), overdispersion=False).fit()
+    reliabilities = res.blups().reliability
+    assert reliabilities.min() > 0
+    assert_allclose(reliabilities.mean(), float(res.heritability(definition="mean")), atol=0.03)
+
+
+def test_requests_that_would_mislead_are_refused(herd):
+    related = {"animal": Pedigree(herd.frame)}
+    res = LinearMixed(
+        "weight ~ x + (1|animal) + (1|own)", herd.records, relationships=related
+    ).fit()
+    with pytest.raises(ValueError, match="additive one already"):
+        res.heritability(design="half_sib")
+    with pytest.raises(ValueError, match="'typo'"):
+        res.ranking(at={"x": 1, "typo": 2})
+    with pytest.raises(ValueError, match="It takes 39"):
+        res.diagnose(19)
+
+
+def test_survival_can_be_drawn_by_family(times):
+    res = WeibullGammaNormal("Surv(time, status) ~ (1|g)", times[:50], overdispersion=False).fit()
+    line = on_new_axes(res.plot_survival, "g").lines[4]
+    assert_allclose(
+        line.get_ydata(), res.predict({"g": 2}, which="survival", times=line.get_xdata()).iloc[0]
+    )
+    assert len(on_new_axes(res.plot_survival, times.x[:50] > 0).lines) == 5

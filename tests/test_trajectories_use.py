@@ -323,7 +323,7 @@ def test_plots_show_the_tables(fitted):
         ("rr(t|cow)", False, FormulaError, "needs a us, ar1, sad or cp term"),
         ("rr(t|cow) + (1|cow)", True, DataError, "cannot separate"),
         ("ar1(t|row)", False, DataError, "'row' has one record"),
-        ("ar1(label|cow)", True, DataError, "Categorical in the order of time"),
+        ("ar1(label|cow)", True, DataError, "Categorical with ordered=True"),
         ("cp(label|cow)", True, DataError, "needs numbers in column 'label'"),
         ("cp(early|cow, stationary=False)", True, DataError, "'early' has 0 in rows.*positive"),
         ("sad(row|cow)", True, DataError, "at most 200 occasions"),
@@ -359,3 +359,42 @@ def test_what_a_fit_cannot_give_is_refused(milk, fitted):
     many = pd.concat([milk] * 6, ignore_index=True)
     with pytest.raises(DataError, match="the limit is 25,000,000"):
         LinearMixed("y ~ t + cp(u|half)", many.assign(u=many.index, half=many.sire % 2))
+
+
+def herd_over_time(seed, sires=30, daughters=3, times=range(1, 11)):
+    rng, times = np.random.default_rng(seed), np.array(times)
+    lags, sire = abs(times[:, None] - times), np.arange(sires).repeat(daughters)
+    y = 20 + times / 2 + rng.multivariate_normal(0 * times, 0.9**lags, sires)[sire]
+    y += rng.multivariate_normal(0 * times, 4 * 0.75**lags, sire.size) + rng.normal(size=y.shape)
+    cow = np.arange(sire.size).repeat(times.size)
+    return pd.DataFrame(
+        {"sire": sire[cow], "cow": cow, "t": np.tile(times, sire.size), "y": y.ravel()}
+    )
+
+
+def test_a_higher_order_never_ends_below_a_lower_one():
+    data, formula = herd_over_time(1), "y ~ C(t) + sad(t|sire) + sad(t|cow, order={})"
+    assert (
+        np.diff([LinearMixed(formula.format(order), data).fit().llf for order in (1, 2, 3)]) > 0
+    ).all()
+
+
+def test_means_and_predictions_need_only_the_terms_that_they_use():
+    data = herd_over_time(2, times=[1, 2, 4, 7]).eval("odd = cow % 2 == 1")
+    res = LinearMixed("y ~ odd + t + (1|sire) + ar1(t|cow)", data).fit()
+    rows = {"odd": [False, True], "t": data.t.mean()}
+    assert_allclose(res.lsmeans("odd").estimate, res.predict(rows, effects="population"))
+    daughter = res.predict({"odd": False, "t": 2, "sire": 3}, effects=["sire"])
+    assert_allclose(
+        daughter, res.params.Intercept + 2 * res.params.t + res.blups("sire").estimate[3]
+    )
+    assert "at t = 7" in str(res.heritability("sire", at={"t": [1, 7]}))
+
+
+def test_occasions_are_in_the_order_of_time_or_refused():
+    data = herd_over_time(2)
+    expected = LinearMixed("y ~ ar1(t|cow)", data).fit().llf
+    tenths = data.assign(t=np.where(data.cow % 2, data.t * 0.1, data.t / 10))
+    assert_allclose(LinearMixed("y ~ ar1(t|cow)", tenths).fit().llf, expected)
+    with pytest.raises(DataError, match="ordered=True"):
+        LinearMixed("y ~ ar1(t|cow)", data.assign(t=data.t.map("wk{}".format).astype("category")))

@@ -108,6 +108,10 @@ class BlockCovariance:
         """The entries to hold at zero along with these: the negligible ones below a zero pivot."""
         return negligible & zero[self.is_variance][self.columns]
 
+    def last_added(self, free: Bools) -> Bools:
+        """The entries which, if held where they start, leave the next simpler structure."""
+        return np.zeros(free.size, bool)
+
     def saturated(self, entries: Floats) -> Bools:
         """The entries that have gone so far towards a limit that they no longer matter."""
         return np.zeros(entries.size, bool)

@@ -139,7 +139,10 @@ class CharacterProcess(Process):
         return np.append(max(decay, least), reported[1:])
 
     def rho_limits(self, rho: float, reach: float) -> Floats:
-        return rho ** np.exp(np.array([-1, 1]) * reach / (rho * np.log(rho)))
+        # On the log of the decay, unless that is so near zero that its error is the better scale.
+        decay, reach = -np.log(rho), reach / rho
+        scale = max(decay, reach)
+        return np.exp(-np.maximum(decay + scale * np.expm1(np.array([1, -1]) * reach / scale), 0))
 
     def approximate(self, matrix: Floats) -> Floats:
         decay = np.sqrt(-np.log(neighbour_correlations(matrix).clip(0.1, 0.995)).sum())

@@ -237,6 +237,10 @@ class Antedependence(Process):
         super().__init__(knots, columns, trends, [f"phi{lag}({{}})" for lag in lags])
         self._shifts = np.array([np.eye(self.size, k=-lag) for lag in lags])
 
+    def last_added(self, free: Bools) -> Bools:
+        later = np.flatnonzero(free[self._dependence])[1:]
+        return np.isin(np.arange(free.size), self._dependence.start + later[-1:])
+
     def _differences(self, phi: Floats) -> Floats:
         return np.eye(self.size) - np.tensordot(phi, self._shifts, 1)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -54,6 +54,7 @@ class NewData:
     trials: Any = None
     groups: str = "ignored"  # or "known" to the fit, or "new"
     terms: tuple[int, ...] | None = None  # those whose groups are needed, if not all
+    with_random: bool = True  # False where no effect and no variance is wanted
     with_fixed: bool = True  # False where only the variances are wanted
 
     def needs_groups(self, term: int) -> bool:
@@ -71,7 +72,7 @@ class NewData:
             raise DataError(
                 f"The grouping {term.name!r} has {name_rows(index, codes < 0, labels.values())}, "
                 "which the fit has not seen. For new groups, pass effects='population' or "
-                "effects='typical'."
+                "effects='typical', or in predict() a list of the terms that are known."
             )
         return codes
 
@@ -86,6 +87,10 @@ class Encoder(ABC):
     def trials(self, data: Any) -> Any:
         """The trials of new rows, from their response."""
         raise DataError("The rows need trials=, since a proportion's variance depends on them.")
+
+    def columns(self, given: Iterable[Any]) -> set[Any]:
+        """Those of these names that new rows can have a use for."""
+        return set(given)
 
     @abstractmethod
     def variables(self, name: str) -> set[str]:

@@ -96,6 +96,10 @@ class FormulaEncoder(Encoder):
     def variables(self, name: str) -> set[str]:
         return set(variables_in([re.sub(r"\[.*?\](?=:|$)", "", name)], self.fitted.columns))
 
+    def columns(self, given: Iterable[Any]) -> set[Any]:
+        arguments = (getattr(value, "name", value) for value in self.source.arguments.values())
+        return set(given) & {*self.source.data.columns, *arguments}
+
     def fitted_table(self) -> pd.DataFrame:
         return self.fitted.table
 
@@ -176,7 +180,7 @@ class FormulaEncoder(Encoder):
         # The variances along a trajectory can be had from its times alone.
         with_fixed = new.with_fixed or not any(term.axis for term in design.terms)
         pieces = [self.fixed.text] if with_fixed else []
-        pieces += [*offsets, *(bar.text for term in random for bar in term.bars)]
+        pieces += [*offsets, *(bar.text for term in random * new.with_random for bar in term.bars)]
         wanted = {n: self.submodels[n] for n in new.submodels if n in design.submodels}
         pieces += [encoding.text for encoding in wanted.values()]
         columns = {
@@ -202,7 +206,10 @@ class FormulaEncoder(Encoder):
             labels = cross([groups[name][complete] for name in random[t].grouping])
             codes[t] = new.codes(design.terms[t], labels, frame.index)
         offset = formula_offset(frame, offsets, given, complete)
-        designs = tuple(term.matrix(frame) for term in random)
+        designs = tuple(
+            term.matrix(frame) if new.with_random else np.zeros((offset.size, len(fitted.effects)))
+            for term, fitted in zip(random, design.terms, strict=True)
+        )
         matrices = {
             name: design.submodels[name].encode(encoding.matrix(frame), frame.index)
             for name, encoding in wanted.items()

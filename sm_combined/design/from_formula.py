@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from sm_combined.arrays import Bools, Floats
 from sm_combined.covariance.relationship import Relationship
@@ -52,7 +51,7 @@ from sm_combined.design.terms import (
     require_independent,
     unknown_as_missing,
 )
-from sm_combined.design.trajectories import time_axis
+from sm_combined.design.trajectories import has_own_order, time_axis
 from sm_combined.errors import FormulaError
 from sm_combined.families.base import Family
 from sm_combined.families.gaussian import Gaussian
@@ -116,7 +115,7 @@ def _trajectory_term(
     twins = [other for other in source.formula.bars if set(other.grouping) == set(bar.grouping)]
     if sum(str(other.structure) == str(structure) for other in twins) > 1:
         raise FormulaError(f"{structure} is in the formula twice. Keep one.")
-    is_ordered = isinstance(source.data[structure.time].dtype, pd.CategoricalDtype)
+    is_ordered = has_own_order(source.data[structure.time])
     axis = time_axis(structure, bar.effects, frame, is_ordered)
     times = axis.times(frame.columns[structure.time], frame.index)
     design = axis.design(times)

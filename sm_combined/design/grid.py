@@ -54,7 +54,9 @@ class Grid:
         if len(set(self.wanted)) < len(self.wanted):
             raise ValueError(f"A variable is named twice in {listing(self.wanted)}.")
         if stray := [name for name in at if name not in (*fixed, *self._in_variances)]:
-            raise ValueError(f"at= has {listing(stray)}, which the model does not use.")
+            raise ValueError(
+                f"at= has {listing(stray)}, on which no mean depends. Offsets are zero here."
+            )
         self._values = {
             name: self._given(name, at[name]) if name in at else self._default(name)
             for name in dict.fromkeys([*fixed, *self._in_variances])
@@ -122,7 +124,7 @@ class Grid:
             return pd.MultiIndex.from_product(levels, names=self.wanted)
         return pd.Index(levels[0], name=self.wanted[0]) if levels else pd.Index(["overall"])
 
-    def _rows(self, products: Sequence[Sequence[str]]) -> Rows:
+    def _rows(self, products: Sequence[Sequence[str]], with_variances: bool) -> Rows:
         """All combinations within each set of variables, with the others at their first value."""
         sizes = [int(np.prod(self._shape(names), dtype=float)) for names in products]
         cells = np.prod(self._shape(self.wanted), dtype=float)
@@ -137,8 +139,9 @@ class Grid:
                 codes[name][end - size : end] = positions.ravel()
         columns = {name: values.index[codes[name]] for name, values in self._values.items()}
         table = pd.DataFrame(columns, index=range(sum(sizes)))
+        submodels = tuple(self._design.submodels) * with_variances
         return self._design.rows(
-            NewData(table, with_offset=False, submodels=tuple(self._design.submodels))
+            NewData(table, with_offset=False, submodels=submodels, with_random=with_variances)
         )
 
     def _weights(self, names: Sequence[str]) -> Floats:
@@ -157,7 +160,7 @@ class Grid:
             used = self._encoder.variables(term)
             own = [name for name in self.wanted if name in used]
             products.append((own, sorted(used - set(own))))
-        exog, start = self._rows([[*own, *rest] for own, rest in products]).exog, 0
+        exog, start = self._rows([[*own, *rest] for own, rest in products], False).exog, 0
         weights = np.empty((*self._shape(self.wanted), exog.shape[1]))
         for columns, (own, rest) in zip(design.fixed_terms.values(), products, strict=True):
             shape = [self._values[name].size if name in own else 1 for name in self.wanted]
@@ -172,5 +175,5 @@ class Grid:
     def rows(self, weights: Floats) -> tuple[Rows, Floats]:
         """For each cell, a row for each level that variances depend on, and their shares."""
         rest = [name for name in dict.fromkeys(self._in_variances) if name not in self.wanted]
-        rows, shares = self._rows([[*self.wanted, *rest]]), self._weights(rest)
+        rows, shares = self._rows([[*self.wanted, *rest]], True), self._weights(rest)
         return replace(rows, exog=weights.repeat(shares.size, axis=0)), shares

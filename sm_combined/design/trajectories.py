@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -24,6 +25,25 @@ MOST_OCCASIONS = {"us": 30, "ar1": 200, "sad": 200}
 MOST_KNOTS = 40
 _EVEN_KNOTS = 11
 _MOST_CELLS = 10**8  # rows times occasions
+
+
+def _rounded(times: np.ndarray) -> Floats:
+    """To 14 digits, so that 7 * 0.1 and 7 / 10 are one occasion."""
+    codes, distinct = pd.factorize(times.astype(float), use_na_sentinel=False)
+    return np.array([float(f"{time:.14g}") for time in distinct.tolist()])[codes]
+
+
+def has_own_order(column: pd.Series) -> bool:
+    """Whether someone put the labels in order, and did not leave that to the alphabet."""
+    if not isinstance(column.dtype, pd.CategoricalDtype):
+        return False
+    labels = list(map(str, column.cat.categories))
+    numbers = [[int(digits) for digits in re.findall(r"\d+", label)] for label in labels]
+    return (
+        column.cat.ordered
+        or labels != sorted(labels)
+        or (all(numbers) and numbers == sorted(numbers))
+    )
 
 
 @dataclass(frozen=True)
@@ -74,7 +94,7 @@ class TimeAxis:
             shown, at = column.values(), column.positions_in(self.labels)
             times = np.where(at < 0, np.nan, self.knots[at])
         else:
-            shown = times = column.astype(float)
+            shown = times = _rounded(column)
         if self.is_continuous:
             is_positive = not self.structure.stationary
             bad = ~np.isfinite(times) | (is_positive & (times <= 0))
@@ -132,7 +152,11 @@ def time_axis(structure: Structure, text: str, frame: Frame, is_ordered: bool) -
         column = np.array(column.levels, float)[column.codes]
     if isinstance(column, Labels):
         if kind in ("rr", "cp") or not (is_ordered or kind == "us"):
-            other = "" if kind in ("rr", "cp") else ", or a Categorical in the order of time"
+            other = (
+                ""
+                if kind in ("rr", "cp")
+                else ", or a Categorical with ordered=True in the order of time"
+            )
             raise DataError(
                 f"{structure} needs numbers in column {structure.time!r}{other}, but it has "
                 f"{listing(column.levels)}."
@@ -140,7 +164,7 @@ def time_axis(structure: Structure, text: str, frame: Frame, is_ordered: bool) -
         _require_enough(structure, len(column.levels), len(frame.index))
         return TimeAxis(structure, text, np.arange(len(column.levels), dtype=float), column.levels)
     frame.require_finite(column.astype(float), f"The time {structure.time!r}")
-    knots = np.unique(column).astype(float)
+    knots = np.unique(_rounded(column))
     _require_enough(structure, knots.size, len(frame.index))
     gap = np.diff(knots).min()
     if kind in ("rr", "cp") and knots.size > MOST_KNOTS:

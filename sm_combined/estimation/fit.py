@@ -86,6 +86,20 @@ class Fit:
         usable = (variances > 0) & ~infinite_coefficients(self.problem)
         return np.sqrt(np.where(usable, variances, np.nan))
 
+    @cached_property
+    def covariance_given_variances(self) -> Floats:
+        """That of the point, had all but the fixed effects been known."""
+        whole, fixed = self.optimum.covariance, self.coordinates.fixed
+        others = fixed.stop + np.flatnonzero(whole.diagonal()[fixed.stop :] > 0)
+        scale = np.sqrt(whole.diagonal()[others])
+        between, within = (
+            whole[fixed, others] / scale,
+            whole[np.ix_(others, others)] / np.outer(scale, scale),
+        )
+        found = np.zeros(whole.shape)
+        found[fixed, fixed] = whole[fixed, fixed] - between @ np.linalg.pinv(within) @ between.T
+        return found
+
     @property
     def n_subjects(self) -> int:
         """The groups of the first random term, as in SAS, or the rows if there is none."""

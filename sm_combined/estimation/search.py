@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -78,6 +79,17 @@ def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Float
         yield shrunk
 
 
+def _simpler_peak(problem: Problem, rule: Rule, most_steps: int) -> Iterator[Floats]:
+    """The best point of the next simpler structure, so that a larger one never ends below it."""
+    held = np.zeros(problem.finite.size, bool)
+    for span in problem.coordinates.spans:
+        held[span.at] = span.term.covariance.last_added(problem.finite[span.at])
+    if held.any() and problem.n_rows <= 20_000:
+        simpler = copy.copy(problem)
+        simpler.finite = problem.finite & ~held
+        yield maximise(simpler, rule, None, most_steps).state.point
+
+
 def _better(
     problem: Problem, rule: Rule, peak: Peak, rival: Floats, effort: Effort, halt: Halt
 ) -> Peak:
@@ -124,6 +136,7 @@ def maximise(
         rivals = [] if start is None else [guess]
         if peak.state.value > -np.inf and not peak.halted:
             rivals += _rival_starts(problem, peak, guess)
+            rivals += _simpler_peak(problem, rule, most_steps)
         for rival in rivals:
             peak = _better(problem, rule, peak, rival, Effort(most_steps), halt)
         exact = problem.coordinates.shapes(peak.state.point).r >= ROUNDING_SHAPE

@@ -16,7 +16,7 @@ from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.local import local_maximum
 from sm_combined.estimation.newton import Effort
 from sm_combined.estimation.problem import Problem
-from sm_combined.inference.effects import Effects, error_variances
+from sm_combined.inference.effects import Effects, with_errors
 from sm_combined.inference.limits import critical_value
 from sm_combined.likelihood.base import TermPosterior
 from sm_combined.likelihood.correlated import CorrelatedResiduals
@@ -132,14 +132,13 @@ class Curves:
     def predictions(self) -> Effects:
         """Each level's deviation from the fixed part, with a column for each time."""
         self.fit.require_normal_effects("predicted curves")
-        parts = []
+        parts, prior = [], np.outer(self.term.own_kinship, self.covariance.diagonal())
         for start in range(0, self.times.size, _TIMES_AT_ONCE):
-            some = replace(self, times=self.times[start : start + _TIMES_AT_ONCE])._posterior()
-            conditional = some.covariances.diagonal(axis1=1, axis2=2)
-            parts.append((some.modes, error_variances(self.fit, conditional, some.d_modes)))
-        modes, errors = map(np.hstack, zip(*parts, strict=True))
-        prior = np.outer(self.term.own_kinship, self.covariance.diagonal())
-        return Effects(modes * (prior > 0), errors * (prior > 0), prior)
+            at = slice(start, start + _TIMES_AT_ONCE)
+            modes, covariances, d_modes = replace(self, times=self.times[at])._posterior()
+            conditional = covariances.diagonal(axis1=1, axis2=2)
+            parts.append(with_errors(self.fit, modes, conditional, d_modes, prior[:, at]))
+        return Effects(*map(np.hstack, zip(*parts, strict=True)))
 
 
 def _with_correlation(fit: Fit, position: int) -> tuple[Problem, Floats]:

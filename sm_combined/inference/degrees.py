@@ -9,7 +9,6 @@ from numbers import Real
 import numpy as np
 
 from sm_combined.arrays import Floats, Ints
-from sm_combined.design.terms import RandomTerm
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.small_sample import SmallSample
 
@@ -29,15 +28,16 @@ _SAS_NAMES = {
 }
 
 
-def _rank_with_terms(fit: Fit, count: int) -> int:
-    """The rank of X beside the first ``count`` terms' Z.
+def _rank_with_effects(fit: Fit, count: int) -> int:
+    """The rank of X beside the Z of the first ``count`` effects, taken term by term.
 
     As variances grow, the trace of the hat matrix tends to a rank, and the sparse factor gives it.
     """
     system, design, rows = fit.problem.system(), fit.design, fit.problem.n_rows
+    firsts = np.cumsum([0, *(len(term.effects) for term in design.terms)])
     factors = [
-        np.eye(len(term.effects)) * (t < count) * 3e4 / np.sqrt(term.sizes.max())
-        for t, term in enumerate(design.terms)
+        np.diag(first + np.arange(len(term.effects)) < count) * 3e4 / np.sqrt(term.sizes.max())
+        for first, term in zip(firsts, design.terms, strict=False)
     ]
     curvature = system.factorise(system.cross_products(np.ones(rows)), factors)
     assert curvature is not None
@@ -51,23 +51,24 @@ def _rank_with_terms(fit: Fit, count: int) -> int:
 def containment(fit: Fit) -> Floats:
     """GLIMMIX's rule, by coefficient. Where it gives 0, the residual rule takes over.
 
-    A fixed term gets the least rank that is added by a random term whose name has all its
-    variables, or else what is left of the rows.
+    A fixed term gets the least rank that is added by a random effect whose name has all its
+    variables, or else what is left of the rows. ``(x|g)`` is two such effects, g and x:g.
     """
     design, rows = fit.design, fit.problem.n_rows
-    ranks = [len(design.exog_names)]
-    ranks += [_rank_with_terms(fit, count + 1) for count in range(len(design.terms))]
+    names = [
+        (term.name, {*term.name.split(":"), *design.encoder.variables(effect)})
+        for term in design.terms
+        for effect in term.effects
+    ]
+    ends = [end for end in range(1, len(names) + 1) if names[end - 1 : end] != names[end : end + 1]]
+    ranks = [len(design.exog_names), *(_rank_with_effects(fit, end) for end in ends)]
     df = np.empty(ranks[0])
-
-    def sloped(term: RandomTerm) -> set[str]:
-        return set().union(*(design.encoder.variables(effect) for effect in term.effects))
-
     for name, columns in design.fixed_terms.items():
         wanted = design.encoder.variables(name)
         added = [
             rank
-            for term, rank in zip(design.terms, np.diff(ranks), strict=True)
-            if wanted <= {*term.name.split(":"), *sloped(term)} and rank > 0
+            for end, rank in zip(ends, np.diff(ranks), strict=True)
+            if wanted <= names[end - 1][1] and rank > 0
         ]
         df[columns] = min(added, default=rows - ranks[-1]) or max(rows - ranks[0], 1)
     return df

@@ -70,7 +70,7 @@ def _crookedness(values: Floats) -> float:
 def standardised_effects(fit: Fit, position: int) -> Floats:
     """The predicted effects of the recorded levels, each over its own standard deviation."""
     term = fit.design.terms[position]
-    modes, _, variances = predicted_effects(fit, position)
+    modes, _, variances, _ = predicted_effects(fit, position)
     whiten, covariances = term.covariance.whiten, fit.posterior.terms[position].covariances
     explained = variances - np.einsum("ij,gjk,ik->gi", whiten, covariances, whiten)
     return (modes / np.sqrt(np.maximum(explained, 1e-9 * variances + 1e-300)))[term.sizes > 0]

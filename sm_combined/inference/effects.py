@@ -3,6 +3,9 @@
 With V the covariance of the estimates and J the derivative of the conditional mode in them, the
 prediction error variance is the conditional variance plus ``J V J'`` (Booth and Hobert 1998). In a
 linear model J is taken in the fixed effects only, which gives Henderson's equations.
+
+Reliabilities take the variances as known in every model. Otherwise the largest effects, which move
+most with their variance, would seem the least reliable.
 """
 
 from typing import NamedTuple
@@ -19,13 +22,25 @@ class Effects(NamedTuple):
     modes: Floats
     error_variances: Floats
     prior_variances: Floats
+    reliabilities: Floats
 
 
-def error_variances(fit: Fit, conditional: Floats, d_modes: Floats) -> Floats:
-    """The conditional variances of some modes, plus what the uncertainty of the parameters adds."""
+def reliability(errors: Floats, variances: Floats) -> Floats:
+    """One less the prediction error variance over the effect's own; 0 if it has none."""
+    return 1 - np.divide(errors, variances, np.ones(errors.shape), where=variances > 0).clip(0, 1)
+
+
+def with_errors(
+    fit: Fit, modes: Floats, conditional: Floats, d_modes: Floats, prior: Floats
+) -> Effects:
+    """From some modes, their conditional variances and derivatives, and their own variances."""
     moves = d_modes * fit.coordinates.squaring_slopes(fit.point)[:, None, None]
-    errors = conditional + (np.tensordot(fit.optimum.covariance, moves, 1) * moves).sum(axis=0)
-    return errors.clip(0)  # without white noise a value can be known, up to rounding
+    errors, given_variances = (
+        (conditional + (np.tensordot(covariance, moves, 1) * moves).sum(axis=0)).clip(0)
+        * (prior > 0)
+        for covariance in (fit.optimum.covariance, fit.covariance_given_variances)
+    )
+    return Effects(modes * (prior > 0), errors, prior, reliability(given_variances, prior))
 
 
 def predicted_effects(fit: Fit, position: int) -> Effects:
@@ -36,6 +51,5 @@ def predicted_effects(fit: Fit, position: int) -> Effects:
     )
     term, whiten = span.term, span.term.covariance.whiten
     conditional = np.einsum("gik,ik->gi", whiten @ covariances, whiten)
-    errors = error_variances(fit, conditional, d_modes @ whiten.T)
     prior = np.outer(term.own_kinship, term.covariance.matrix(fit.point[span.at]).diagonal())
-    return Effects(modes @ whiten.T * (prior > 0), errors * (prior > 0), prior)
+    return with_errors(fit, modes @ whiten.T, conditional, d_modes @ whiten.T, prior)

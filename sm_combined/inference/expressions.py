@@ -86,6 +86,7 @@ def _from_text(text: str, names: list[str]) -> list[Function]:
             for n in ast.walk(node)
             if isinstance(n, ast.Name) and n.id not in _FUNCTIONS and not re.match(r"_\d+_", n.id)
         ]
+        stray = re.findall(r"[\w()]+\[[^]]*\]", source) or stray
         if stray:
             raise ValueError(f"In {label!r}, {listing(stray)} is no parameter's name. {advice}")
         code = re.sub(r"\b_(\d+)_", lambda m: codes[spelled[int(m[1])]], source)

@@ -62,6 +62,21 @@ def require_replication(fit: Fit, positions: tuple[int, ...]) -> None:
             )
 
 
+def require_families(fit: Fit, positions: tuple[int, ...]) -> None:
+    """Refuse to scale up the variance of individuals' own breeding values."""
+    terms = fit.design.terms
+    for term in (terms[t] for t in positions if terms[t].relationship):
+        has_twin = any(
+            o is not term and o.determines(term) and term.determines(o) and not o.relationship
+            for o in terms
+        )
+        if has_twin or term.sizes.max() == 1:
+            raise ValueError(
+                f"design= is for the effects of families, but the levels of {term.name!r} are "
+                "individuals, whose variance is the additive one already. Leave out design=."
+            )
+
+
 def _telling_size(sizes: Ints, correlation: float) -> float:
     """The mean group size, weighted by what each group tells of this correlation."""
     weights = sizes * (sizes - 1 + 1e-9) / np.maximum(1 + (sizes - 1) * correlation, 0.2) ** 2

@@ -71,7 +71,8 @@ class RowEstimate:
                 total += self._marginal.modes(t)
                 continue
             modes = self.fit.posterior.terms[t].modes[self.rows.codes[t]]
-            total += np.einsum("ij,ij->i", self._columns(t), modes)
+            if self.fit.point[self.fit.coordinates.spans[t].at].any():  # else they are rounding
+                total += np.einsum("ij,ij->i", self._columns(t), modes)
         return total
 
     def at(self, point: Floats, shift: float = 0.0) -> Floats:

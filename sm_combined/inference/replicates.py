@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -58,6 +59,12 @@ def simulate(
 
 def bootstrap_limits(estimates: Floats, replicates: Floats, alpha: float) -> Floats:
     """Efron's bias-corrected percentile limits, as (2, values); a replicate is a row."""
+    if (len(replicates) + 1) * alpha < 2 - 1e-9:
+        warnings.warn(
+            f"{len(replicates)} refits are too few for these limits, which come out too narrow. "
+            f"They need at least {2 / alpha - 1:.0f}, and should have 1,000.",
+            stacklevel=2,
+        )
     below = ((replicates < estimates).sum(axis=0) + (replicates <= estimates).sum(axis=0) + 1) / 2
     # An estimate on a boundary, which refits equal, says nothing of the bias.
     bias = special.ndtri(below / (len(replicates) + 1)) * ~(replicates == estimates).any(axis=0)

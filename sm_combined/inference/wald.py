@@ -29,8 +29,10 @@ def independent_rows(jacobian: Floats, degrees: Degrees) -> np.ndarray:
     return np.sort(order[: (abs(factor.diagonal()) > 1e-7).sum()])
 
 
-def f_test(values: Floats, jacobian: Floats, degrees: Degrees, use_t: bool) -> FTest:
-    """Test that all these functions of the parameters are zero."""
+def f_test(
+    values: Floats, jacobian: Floats, degrees: Degrees, use_t: bool, term: slice | None = None
+) -> FTest:
+    """Test that these functions are all zero. A rule that goes by terms gives those of ``term``."""
     kept = independent_rows(jacobian, degrees)
     values, jacobian, count = values[kept], jacobian[kept], kept.size
     covariance = jacobian @ degrees.covariance @ jacobian.T
@@ -45,6 +47,8 @@ def f_test(values: Floats, jacobian: Floats, degrees: Degrees, use_t: bool) -> F
     if not use_t:
         return FTest(count, np.inf, statistic, special.chdtrc(count, count * statistic))
     df, factor = degrees.of_joint(jacobian)
+    if term is not None and not degrees.is_estimated:
+        df = float(degrees.by_parameter[term].min())
     statistic *= factor
     p = (
         special.fdtrc(count, df, statistic)

@@ -15,7 +15,7 @@ import pandas as pd
 from sm_combined.design.columns import as_labels, as_numbers
 from sm_combined.design.formula import as_written, names_in, quote, split_formula
 from sm_combined.design.formula_rows import variables_in
-from sm_combined.design.frame import Frame, as_frame, column_of
+from sm_combined.design.frame import Frame, as_frame, column_of, per_row
 from sm_combined.design.response import Parts, missing_response, read_response, response_expressions
 from sm_combined.errors import FormulaError, NotEstimableError
 from sm_combined.estimation.problem import Problem
@@ -26,6 +26,7 @@ from sm_combined.parallel import in_batches
 
 _PLACE = "{trait}"
 _RATIO_COLUMNS = ("heritability", "se(heritability)", "lower", "upper")
+_COLUMNS = ("status", "reason", "nobs", "llf", "aic", "definition", *_RATIO_COLUMNS)
 
 
 class _Builder:
@@ -103,11 +104,12 @@ class _Job:
             if fit.design.terms:
                 ratio = res.heritability(**self.heritability)
                 found = (ratio.estimate, ratio.se, *ratio.conf_int(self.alpha))
+                row["definition"] = ratio.definition
                 row |= dict(zip(_RATIO_COLUMNS, found, strict=True))
         except NotEstimableError as error:
             row |= {"status": "no heritability", "reason": str(error)}
         for name, *pair in zip(fit.coordinates.names, fit.params, fit.standard_errors, strict=True):
-            name = f"coef({name})" if name in (*row, "trait", *_RATIO_COLUMNS) else name
+            name = f"coef({name})" if name in ("trait", *_COLUMNS) else name
             row[name], row[f"se({name})"] = pair
         return row
 
@@ -209,15 +211,15 @@ def fit_many(
     progress : bool
         Show a bar once the work has taken two seconds.
     **options
-        The arguments of the model. An offset or an exposure must be a column's name.
+        The arguments of the model.
 
     Returns
     -------
     DataFrame
         A row for each fit: its levels of ``by``, ``trait``, ``status`` ("ok", "boundary", "no
         heritability" or "failed"), the ``reason`` and any warnings, ``nobs``, ``llf``, ``aic``,
-        ``heritability`` with ``se(heritability)``, ``lower`` and ``upper``, then each parameter
-        and its ``se(...)``.
+        the ``definition`` of the ``heritability``, that with ``se(heritability)``, ``lower`` and
+        ``upper``, then each parameter and its ``se(...)``.
 
     Examples
     --------
@@ -230,9 +232,15 @@ def fit_many(
     if not (isinstance(model, type) and issubclass(model, CombinedModel)):
         raise TypeError("The first argument is a model class, such as PoissonGammaNormal.")
     data, formulas = as_frame(data).rename(columns=str), _formulas(formula, traits)
-    data = data if data.index.is_unique else data.reset_index(drop=True)
+    for name in {"offset", "exposure", "groups"} & options.keys():
+        if np.ndim(options[name]):  # as a column, it is sliced with the others
+            data, options[name] = (
+                data.assign(**{f"({name})": per_row(options[name], name, data.index).array}),
+                f"({name})",
+            )
     if "subset" in options:
         data = data.loc[options.pop("subset")]
+    data = data if data.index.is_unique else data.reset_index(drop=True)
     known = callers_names(options.pop("eval_env", 0))
     texts = (
         [formulas[0][1], *(options.get(name, "") for name in ("dispersion", "inflation"))]
@@ -246,8 +254,10 @@ def fit_many(
     cases = list(product(slices, formulas))
     tasks = [(rows, text) for (_, rows), (_, text) in cases]
     found = in_batches(job, tasks, n_jobs, progress, "fits")
-    labels = pd.DataFrame([levels | {"trait": str(trait)} for (levels, _), (trait, _) in cases])
-    first = ["status", "reason", "nobs", "llf", "aic", *_RATIO_COLUMNS]
     table = pd.DataFrame(found)
-    table = table.reindex(columns=list(dict.fromkeys([*first, *table.columns])))
+    table = table.reindex(columns=list(dict.fromkeys([*_COLUMNS, *table.columns])))
+    labels = pd.DataFrame([levels for (levels, _), _ in cases])
+    if traits is not None or "trait" not in labels.columns:
+        table.insert(0, "trait", [str(trait) for _, (trait, _) in cases])
+    labels = labels.rename(columns={name: f"by({name})" for name in table.columns})
     return pd.concat([labels, table.astype({"nobs": "Int64"})], axis=1)

@@ -50,7 +50,7 @@ def accelerated_table(fit: Fit, df: Floats, alpha: float) -> pd.DataFrame:
 def accelerated_effects(fit: Fit, position: int) -> Effects:
     """The effects on log time. Their errors include that of the shape."""
     _require_times(fit)
-    (modes, errors, variances), r = predicted_effects(fit, position), fit.shapes.r
+    (modes, errors, variances, reliabilities), r = predicted_effects(fit, position), fit.shapes.r
     if (place := fit.coordinates.position.get("r")) is not None:
         with_shape = fit.optimum.covariance[place] * fit.coordinates.squaring_slopes(fit.point)
         moves = (
@@ -59,4 +59,4 @@ def accelerated_effects(fit: Fit, position: int) -> Effects:
         errors = errors + modes / r * (
             modes / r * with_shape[place] - 2 * np.tensordot(with_shape, moves, 1)
         )
-    return Effects(-modes / r, errors / r**2, variances / r**2)
+    return Effects(-modes / r, errors / r**2, variances / r**2, reliabilities)

@@ -150,7 +150,9 @@ class Comparison:
             statistic = 2 * (large.llf - small.llf)
             # When the larger fit sits on the smaller one, what is left is integration error.
             collapsed = (large.on_boundary.sum() - small.on_boundary.sum()) >= law.df
-            if statistic < 1e-8 or (collapsed and statistic < 1e-3):
+            if statistic < -0.01 and small.problem.is_gaussian:  # the larger is at a lower maximum
+                statistic = np.nan
+            elif statistic < 1e-8 or (collapsed and statistic < 1e-3):
                 statistic = 0.0
             row = [null, alternative, statistic, law.df, law.p_value(statistic), str(law)]
             rows[f"{null} vs {alternative}"] = row
@@ -240,6 +242,12 @@ class Comparison:
             )
         elif not tests:
             notes.append("No converged model is nested in another, so there is no test.")
+        for null, larger in self.tests[self.tests.statistic.isna()][
+            ["null", "alternative"]
+        ].to_numpy():
+            notes.append(
+                f"{larger} is at a maximum below {null}. Refit it with other start_params."
+            )
         if self.refitted:
             is_linear = self._fits[self.refitted[0]].problem.is_gaussian
             how = "by maximum likelihood" if is_linear else "with a common integration rule"

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.inference.diagnostics import check_statistics
+from sm_combined.inference.replicates import require_simulable
 from sm_combined.results.bootstrap import failure_notes, replicate, whole_seed
 from sm_combined.results.text import Panel, Report, number, probability
 
@@ -65,10 +66,18 @@ class Diagnostics:
     def of(
         cls, results: Any, nrep: int, seed: Any, alpha: float, n_jobs: int | None, progress: bool
     ) -> Diagnostics:
+        if (nrep + 1) * alpha < 2 - 1e-9:
+            raise ValueError(
+                f"With {nrep} refits no two-sided check can be flagged. It takes "
+                f"{2 / alpha - 1:.0f}."
+            )
         seed = whole_seed(seed)
+        results._fit.require_maximum("checks")
+        require_simulable(results._fit)
+        seen = check_statistics(results._fit, np.random.default_rng(seed))
         found, failures = replicate(results, check_statistics, nrep, seed, n_jobs, progress)
         rows = {}
-        for name, pair in check_statistics(results._fit, np.random.default_rng(seed)).items():
+        for name, pair in seen.items():
             gaps = np.array([np.subtract(*refit[name]) for refit in found.values()])
             rows[name] = _test(name, *pair, gaps, alpha)
         return cls(pd.DataFrame(list(rows.values()), list(rows), _COLUMNS), failures, nrep)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,14 @@ from sm_combined.inference.prediction import RowEstimate
 from sm_combined.inference.replicates import require_simulable, simulate
 from sm_combined.results import prediction
 from sm_combined.results.means import Means
-from sm_combined.results.prediction import EFFECTS, SUBMODELS, Prediction, choose, on_all_rows
+from sm_combined.results.prediction import (
+    EFFECTS,
+    SUBMODELS,
+    Prediction,
+    Terms,
+    choose,
+    on_all_rows,
+)
 
 
 class Forecasts(Means):
@@ -76,7 +84,7 @@ class Forecasts(Means):
         transform: bool = True,
         *,
         which: str = "mean",
-        effects: str = "conditional",
+        effects: str | Sequence[str] = "conditional",
         times: Any = None,
         q: Any = None,
         offset: Any = None,
@@ -97,9 +105,10 @@ class Forecasts(Means):
         which : {"mean", "linear", "variance", "survival", "quantile"}
             What to predict; "linear" is the predictor with its offset. The last two are for
             times. A mean or variance that does not exist is infinite.
-        effects : {"conditional", "typical", "population"}
+        effects : {"conditional", "typical", "population"} or list of str
             Put the normal effects at their predictions for each row's group, put them at zero, or
-            average over them. The gamma effect is always averaged over.
+            average over them. A list of terms puts those at their predictions, and
+            averages over the others. The gamma effect is always averaged over.
         times, q : float or array_like, optional
             The times of a survival curve; the shares of quantiles, by default the median.
         offset, exposure, groups, exog_re : array_like, optional
@@ -113,8 +122,12 @@ class Forecasts(Means):
             A value for each row, with a column for each of several times or shares.
         """
         arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
-        rows = self._rows(exog, transform, which, effects, arguments, trials)
-        return self._shaped(prediction.predict(self._fit, rows, which, effects, times, q), exog)
+        terms = self._effects(effects)
+        rows = self._rows(exog, transform, which, terms, arguments, trials)
+        label = effects if isinstance(effects, str) else "conditional"
+        return self._shaped(
+            prediction.predict(self._fit, rows, which, terms, times, q, label), exog
+        )
 
     def get_prediction(
         self,
@@ -122,7 +135,7 @@ class Forecasts(Means):
         transform: bool = True,
         *,
         which: str = "mean",
-        effects: str = "conditional",
+        effects: str | Sequence[str] = "conditional",
         times: Any = None,
         q: Any = None,
         offset: Any = None,
@@ -146,8 +159,9 @@ class Forecasts(Means):
         """
         self._fit.require_maximum("standard errors of predictions")
         arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
-        rows = self._rows(exog, transform, which, effects, arguments, trials)
-        estimate = prediction.row_estimate(self._fit, rows, which, effects, times, q)
+        terms = self._effects(effects)
+        rows = self._rows(exog, transform, which, terms, arguments, trials)
+        estimate = prediction.row_estimate(self._fit, rows, which, terms, times, q)
         return Prediction(estimate, which, self._df_of_rows(estimate))
 
     def _df_of_rows(self, values: RowEstimate) -> Floats:
@@ -158,20 +172,30 @@ class Forecasts(Means):
             return np.full(count, float(self.df_resid))
         return self._degrees.of_rows(self._padded(values.rows.exog))
 
+    def _effects(self, effects: str | Sequence[str]) -> Terms:
+        every = tuple(range(len(self._fit.design.terms)))
+        if isinstance(effects, str):
+            choose("effects", effects, EFFECTS)
+            return Terms(every * (effects == "conditional"), every * (effects == "population"))
+        known = self._terms(effects, "predicted effects")
+        return Terms(known, tuple(t for t in every if t not in known))
+
     def _rows(
-        self, exog: Any, transform: bool, which: str, effects: str, arguments: Any, trials: Any
+        self, exog: Any, transform: bool, which: str, terms: Terms, arguments: Any, trials: Any
     ) -> Rows:
-        choose("effects", effects, EFFECTS)
         needed: tuple[str, ...] = () if which == "linear" else SUBMODELS
         if which == "mean" and not hasattr(self._fit.family, "survival"):
             needed = ("inflation",)  # only the mean of a time depends on the dispersion
+        spreads_matter = which == "variance" or not self._fit.problem.is_gaussian
         new = NewData(
             exog,
             arguments,
             submodels=needed,
             with_trials=which == "variance",
             trials=trials,
-            groups="known" if effects == "conditional" else "ignored",
+            groups="known" if terms.known else "ignored",
+            terms=terms.known,
+            with_random=bool(terms.known or (terms.averaged and spreads_matter)),
         )
         design = self._fit.design
         return design.rows(new) if transform or exog is None else matrix_rows(design, new)

@@ -12,25 +12,38 @@ import pandas as pd
 
 from sm_combined.design.columns import name_rows
 from sm_combined.design.design import NewData, Rows
-from sm_combined.errors import DataError
+from sm_combined.design.frame import as_frame
+from sm_combined.errors import DataError, listing
 from sm_combined.families.base import DEFINITIONS
 from sm_combined.inference.heritability import (
     FAMILY_MULTIPLES,
     RatioEstimate,
     genetic_terms,
+    require_families,
     require_replication,
     shared_terms,
 )
+from sm_combined.labels import plain_label
 from sm_combined.results.bootstrap import Bootstrap
 from sm_combined.results.forecasts import Forecasts
 from sm_combined.results.prediction import SUBMODELS, choose
 from sm_combined.results.ratio import Ratio
 
 
+def _row_names(at: Any) -> list[str] | None:
+    """Rows that are given as a dict have no labels but their values."""
+    if not isinstance(at, Mapping):
+        return None
+    rows = as_frame(at).to_dict("records")
+    return [", ".join(f"{name} = {plain_label(x)}" for name, x in row.items()) for row in rows]
+
+
 class Genetics(Forecasts):
     """The ratios of a fit."""
 
     def _rows_at(self, at: Any, arguments: Mapping[str, Any], **needs: Any) -> Rows:
+        if isinstance(at, Mapping) and (stray := at.keys() - self._fit.design.encoder.columns(at)):
+            raise ValueError(f"at= has {listing(stray)}, which the model does not use.")
         rows = self._fit.design.rows(NewData(at, arguments, submodels=SUBMODELS, **needs))
         if not rows.complete.size:
             raise DataError("at= has no rows.")
@@ -74,7 +87,7 @@ class Genetics(Forecasts):
             fit, rows, terms, definition, call["at"] is None, multiple, call["population"] == "base"
         )
         recipe = methodcaller(name, **{key: value for key, value in call.items() if key != "self"})
-        return Ratio(name, source, ci, (recipe, (self,)))
+        return Ratio(name, source, ci, (recipe, (self,)), _row_names(call["at"]))
 
     def heritability(
         self,
@@ -157,6 +170,7 @@ class Genetics(Forecasts):
                     "with definition='observed'. For a sire and a dam term together, use "
                     "'full_sib'."
                 )
+            require_families(self._fit, terms)
             definition = "latent" if definition == "latent" else "narrow"
         return self._ratio("heritability", terms, definition, FAMILY_MULTIPLES[design], call)
 

@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from sm_combined.design.columns import as_labels
+from sm_combined.design.columns import Labels, as_labels
 from sm_combined.design.design import NewData
-from sm_combined.design.frame import column_of
+from sm_combined.design.frame import column_of, per_row
 from sm_combined.errors import NotEstimableError
+from sm_combined.estimation.fit import Fit
 from sm_combined.families.censoring import empirical_survival
 from sm_combined.families.times import Times
 from sm_combined.inference.diagnostics import normal_scores, standardised_effects
@@ -29,6 +30,13 @@ _MOST_CURVES = 10
 _MOST_BARS = 40
 _MOST_ROWS = 300  # over which a survival curve is averaged
 _GUIDE = {"color": "0.5", "linewidth": 1, "linestyle": "--"}
+
+
+def _trait(fit: Fit) -> str:
+    """The response in a word, where the formula has a call."""
+    if fit.design.response.trials is not None:
+        return "proportion"
+    return "time" if fit.design.response_name.startswith("Surv(") else fit.design.response_name
 
 
 class Plots(Selection):
@@ -62,8 +70,8 @@ class Plots(Selection):
         choose("scale", scale, ("observed", "link"))
         table = self.ranking(term, best, alpha=alpha, **options)
         middle, lower, upper = table.estimate, table.lower, table.upper
-        response = self._fit.design.response_name
-        label = f"Predicted {response if len(response) < 16 else options.get('which', 'mean')}"
+        which = options.get("which", "mean")
+        label = f"Predicted {_trait(self._fit) if which == 'mean' else which}"
         if scale == "link":
             values = self._genotypes(term, options.get("at"), "linear", None, None)
             errors = pd.Series(np.sqrt(self._effect_errors(values)), values.rows.index)[table.index]
@@ -78,7 +86,15 @@ class Plots(Selection):
         ax.axhline(middle.mean() * (scale != "link"), **_GUIDE)
         name = literal(table.index.name)
         if is_named:
-            size = min(10, 330 / len(table))
+            size = min(
+                10,
+                0.85
+                * ax.get_position().width
+                * ax.figure.bbox.width
+                * 72
+                / ax.figure.dpi
+                / len(table),
+            )
             ax.set_xticks(places, map(literal, table.index), rotation=90, fontsize=size)
         ax.set(
             xlabel=name if is_named else f"Rank of {name}",
@@ -118,7 +134,7 @@ class Plots(Selection):
             wanted = np.linspace(eta.min() - reach, eta.max() + reach, 60)
             rows = rows.take(np.full(wanted.size, typical))
             rows = replace(rows, offset=rows.offset + wanted - eta[typical])
-            x = row_estimate(fit, rows, "mean", "population", None, None).estimate
+            x = row_estimate(fit, rows, "mean", self._effects("population"), None, None).estimate
         else:
             table = fit.design.encoder.fitted_table()
             x = column_of(table, against).drop_duplicates().sort_values()
@@ -137,7 +153,7 @@ class Plots(Selection):
             ax.fill_between(x, found.lower, found.upper, alpha=0.25, linewidth=0)
             ax.plot(x, found.estimate)
         ax.set_ylim(bottom=min(found.lower.min(), 0))
-        ax.set_xlabel(literal(against or f"Mean of {fit.design.response_name}"))
+        ax.set_xlabel(literal(against or f"Mean {_trait(fit)}"))
         ax.set_ylabel(f"Heritability ({ratio.definition})")
         return figure
 
@@ -157,12 +173,20 @@ class Plots(Selection):
         """
         shares, (figure, ax) = self.variance_shares(definition), axes(ax)
         colours = ["C0"] * len(self._fit.design.terms) + ["0.7"] * 2
-        bars = ax.barh(range(shares.size), shares, color=colours[: shares.size], height=0.6)
-        ax.bar_label(bars, [f"{share:.1%}" for share in shares], padding=3)
+        ax.barh(range(shares.size), shares, color=colours[: shares.size], height=0.6)
+        for place, share in enumerate(shares):
+            ax.annotate(
+                f"{share:.1%}",
+                (max(share, 0), place),
+                (3, 0),
+                textcoords="offset points",
+                va="center",
+            )
         ax.set_yticks(range(shares.size), map(literal, shares.index))
         ax.invert_yaxis()
         ax.set(
-            xlim=(min(shares.min(), 0), 1.1), xlabel=f"Share of the variance ({definition} scale)"
+            xlim=(1.1 * min(shares.min(), 0), 1.2 * max(shares.max(), 1)),
+            xlabel=f"Share of the variance ({definition} scale)",
         )
         return figure
 
@@ -188,29 +212,35 @@ class Plots(Selection):
             raise NotEstimableError("A rootogram is for counts and successes. Use plot_qq().")
         counts, sets = response.bounds[0], int(np.clip(2e6 / self.nobs, 20, 1000))
         draws = simulate(fit, fit.design.own_rows(), response, "population", sets, seed)
-        low, top = np.quantile(counts, [0, 0.99], method="higher")
+        low, top = np.quantile(np.append(draws[:20], counts), [0.001, 0.995], method="nearest")
+        low = min(low, counts.min()) * (low > 5)
         width = (top - low) // _MOST_BARS + 1
-        starts = np.append(low, np.arange(low + 1, top + 2, width))
+        starts = np.append(low, np.arange(low + 1, top + 1, width))
         edges = [-np.inf, *starts[1:], np.inf]
+        names = [f"{start:.0f}" for start in starts]
+        names[-1] += "+" * bool(max(draws.max(), counts.max()) > starts[-1])
         seen, expected = np.histogram(counts, edges)[0], np.histogram(draws, edges)[0] / sets
         (figure, ax), places = axes(ax), np.arange(starts.size)
         ax.use_sticky_edges = False
         ax.bar(places, -np.sqrt(seen), 0.85, np.sqrt(expected), color="0.75", label="Observed")
         ax.plot(places, np.sqrt(expected), "o-", color="C3", markersize=3, label="Expected")
         ax.axhline(0, color="k", linewidth=1)
-        shown = places[:: 1 + starts.size // 14]
-        ax.set_xticks(shown, [f"{start:.0f}" for start in starts[shown]])
-        ax.set(xlabel=literal(fit.design.response_name), ylabel="Square root of the frequency")
+        shown = [*places[:: 1 + starts.size // 10][:-1], places[-1]]
+        ax.set_xticks(shown, [names[place] for place in shown])
+        name = fit.design.response_name if response.trials is None else "Successes"
+        ax.set(xlabel=literal(name), ylabel="Square root of the frequency")
         ax.legend(frameon=False)
         return figure
 
-    def plot_survival(self, by: str | None = None, *, ax: Any = None) -> Any:
+    def plot_survival(self, by: Any = None, *, ax: Any = None) -> Any:
         """The population's fitted survival, averaged over the rows, on the Kaplan-Meier steps.
 
         Parameters
         ----------
-        by : str, optional
-            A variable of the formula with at most 10 levels, each of which gets its own curves.
+        by : str or array_like, optional
+            A variable of the formula, or a label for each fitted row. Each of its levels, at most
+            10, gets its own curves. For a random term, they are given each level's predicted
+            effect.
         ax : matplotlib Axes, optional
             Where to draw.
 
@@ -221,12 +251,27 @@ class Plots(Selection):
         fit, times = self._fit, self._fit.design.response
         if not isinstance(times, Times):
             raise NotEstimableError("A survival curve is for a model of times.")
-        groups = {"Fitted": np.arange(self.nobs)}
+        groups, terms = {"Fitted": np.arange(self.nobs)}, {t.name: t for t in fit.design.terms}
+        known = [by] if isinstance(by, str) and by in terms else []
         if by is not None:
-            labels = as_labels(column_of(fit.design.encoder.fitted_table(), by))
+            if known:
+                labels = Labels(terms[by].codes, terms[by].levels)[:]
+            elif isinstance(by, str):
+                labels = as_labels(column_of(fit.design.encoder.fitted_table(), by))
+            else:
+                by = (
+                    by.reindex(fit.design.index)
+                    if isinstance(by, pd.Series) and self.n_dropped
+                    else by
+                )
+                labels, by = (
+                    as_labels(per_row(by, "by", fit.design.index))[:],
+                    getattr(by, "name", None) or "group",
+                )
             if len(labels.levels) > _MOST_CURVES:
                 raise ValueError(
-                    f"{by!r} has {len(labels.levels)} levels, and {_MOST_CURVES} can be drawn."
+                    f"{by!r} has {len(labels.levels)} levels, and {_MOST_CURVES} can be drawn. "
+                    "Pass a column with the others missing."
                 )
             groups = {
                 literal(f"{by} = {plain_label(level)}"): np.flatnonzero(labels.codes == code)
@@ -240,7 +285,7 @@ class Plots(Selection):
             ordered = own[np.argsort(eta[own])]
             count = min(own.size, _MOST_ROWS)
             some = rows.take(ordered[((np.arange(count) + 0.5) * own.size / count).astype(int)])
-            curves = predict(fit, some, "survival", "population", grid)
+            curves = predict(fit, some, "survival", self._effects(known), grid)
             ax.plot(grid, curves.mean(), color=f"C{number}", label=label)
             steps, lasting = empirical_survival(*times.take(own).as_matrix().T)
             steps = np.r_[grid[0], steps, times.recorded[own].max()]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -67,29 +67,30 @@ def _quantity(fit: Fit, which: str, times: Any, q: Any) -> tuple[Quantity, Any]:
     return curves if np.ndim(given) else lambda *arguments: curves(*arguments)[:, 0], given
 
 
-def _estimate(fit: Fit, rows: Rows, quantity: Quantity, effects: str) -> RowEstimate:
-    terms = tuple(range(len(fit.design.terms)))
-    known, averaged = (terms * (effects == kind) for kind in ("conditional", "population"))
-    return RowEstimate(fit, rows, quantity, known, averaged)
+class Terms(NamedTuple):
+    """The random terms that are at their predictions, and those that are averaged over."""
+
+    known: tuple[int, ...] = ()
+    averaged: tuple[int, ...] = ()
 
 
 def predict(
-    fit: Fit, rows: Rows, which: str, effects: str, times: Any = None, q: Any = None
+    fit: Fit, rows: Rows, which: str, terms: Terms, times: Any = None, q: Any = None, name: str = ""
 ) -> pd.Series | pd.DataFrame:
     """A value for each row, or a column of them for each of several times or shares."""
-    (quantity, given), label = _quantity(fit, which, times, q), f"{effects} {which}"
-    values = on_all_rows(rows, _estimate(fit, rows, quantity, effects).estimate)
+    (quantity, given), label = _quantity(fit, which, times, q), f"{name} {which}"
+    values = on_all_rows(rows, RowEstimate(fit, rows, quantity, *terms).estimate)
     if np.ndim(given):
         return pd.DataFrame(values, rows.index, pd.Index(np.asarray(given), name=label))
     return pd.Series(values, rows.index, name=label)
 
 
-def row_estimate(fit: Fit, rows: Rows, which: str, effects: str, times: Any, q: Any) -> RowEstimate:
+def row_estimate(fit: Fit, rows: Rows, which: str, terms: Terms, times: Any, q: Any) -> RowEstimate:
     """Like `predict`, with what standard errors need."""
     quantity, given = _quantity(fit, which, times, q)
     if np.ndim(given):
         raise ValueError("Standard errors are given for one time or share at a time.")
-    return _estimate(fit, rows, quantity, effects)
+    return RowEstimate(fit, rows, quantity, *terms)
 
 
 class Prediction:

@@ -73,6 +73,11 @@ class QuasiResults:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "glm":
             raise AttributeError(name)
+        if name in ("covtest", "profile", "fit_statistics", "bootstrap", "diagnose"):
+            raise AttributeError(
+                f"{name}() needs a likelihood, which a quasi fit has not. BinomialBetaNormal and "
+                "PoissonGammaNormal have one for overdispersed data."
+            )
         return getattr(self._as_combined if name in _STATEMENTS else self.glm, name)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -44,10 +44,18 @@ class Ratio:
     """
 
     def __init__(
-        self, name: str, source: RatioEstimate, ci: str | Bootstrap, recipe: Any = None
+        self,
+        name: str,
+        source: RatioEstimate,
+        ci: str | Bootstrap,
+        recipe: Any = None,
+        row_names: list[str] | None = None,
     ) -> None:
         self.ci = ci if isinstance(ci, str) else "bootstrap"
         self.bootstrap = None if isinstance(ci, str) else ci
+        self._row_names = row_names or [
+            f"row {label}" for label in source.rows.index[: 0 if source.averaged else None]
+        ]
         self._limits = cache(self._limits_at)
         self.name, self.definition = name, source.definition
         self.term = " + ".join(source.fit.design.terms[t].name for t in source.terms)
@@ -169,9 +177,9 @@ class Ratio:
         rows = []
         for definition in shown:
             ratio = self if definition == self.definition else self._like(definition=definition)
-            for label, *values in ratio.to_frame(alpha).iloc[:, :4].itertuples():
+            for place, values in enumerate(ratio.to_frame(alpha).to_numpy()[:, :4]):
                 stub = self.name if fit.problem.is_gaussian else definition
-                stub += "" if source.averaged else f" at {label}"
+                stub += "" if source.averaged else f" at {self._row_names[place]}"
                 rows.append([stub, *map(number, values)])
         notes = ["; ".join(f"{d}: {_MEANINGS[d]}" for d in shown) + "."]
         if fit.problem.is_gaussian and self.definition != "mean":

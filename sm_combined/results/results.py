@@ -223,7 +223,8 @@ class CombinedResults(Plots, TrajectoryResults):
         DataFrame
             By level, or by level and effect: ``estimate`` (the conditional mode), ``se`` (of
             prediction, with the uncertainty of the parameters, as in SAS), ``reliability``
-            (1 - se^2 / variance) and ``rank`` (1 is the largest; on the hazard, the earliest).
+            (with the variances taken as known) and ``rank`` (1 is the largest; on the hazard, the
+            earliest).
         """
         position = self._term(term, "BLUPs")
         if self._fit.problem.separation is None:

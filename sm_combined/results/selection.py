@@ -14,12 +14,12 @@ from sm_combined.design.design import Rows
 from sm_combined.errors import DataError, NotEstimableError, listing
 from sm_combined.inference.conditional import conditional_variances
 from sm_combined.inference.diagnostics import normal_scores
+from sm_combined.inference.effects import reliability
 from sm_combined.inference.heritability import genetic_terms
 from sm_combined.inference.prediction import RowEstimate
 from sm_combined.labels import match_labels
 from sm_combined.results.genetics import Genetics
 from sm_combined.results.prediction import Prediction, choose, row_estimate
-from sm_combined.results.tables import reliability
 
 
 def _for_each_level(rows: Rows, position: int, levels: pd.Index) -> Rows:
@@ -49,12 +49,8 @@ class Selection(Genetics):
         fit.require_maximum("ranking")
         rows = self._rows_at(at, {}, with_offset=True)
         levels = pd.Index(terms[position].levels, name=terms[position].name, tupleize_cols=False)
-        values = row_estimate(
-            fit, _for_each_level(rows, position, levels), which, "typical", times, q
-        )
-        values = replace(
-            values, known=(position,), averaged=tuple(t for t in range(len(terms)) if t != position)
-        )
+        rows = _for_each_level(rows, position, levels)
+        values = row_estimate(fit, rows, which, self._effects([terms[position].name]), times, q)
         if np.isinf(values.estimate).any():
             raise NotEstimableError(
                 "The time has no finite mean. Pass which='quantile' for medians."
@@ -67,10 +63,13 @@ class Selection(Genetics):
         falls = hasattr(self._fit.family, "survival") and which != "linear"
         return values.effects * (1 if falls == (best == "low") else -1)
 
-    def _effect_errors(self, values: RowEstimate) -> Floats:
+    def _effect_errors(self, values: RowEstimate, covariance: Floats | None = None) -> Floats:
         """The prediction error variance of each level's effect at these rows."""
         rows = replace(values.rows, exog=0 * values.rows.exog)
-        return RowEstimate(self._fit, rows, lambda eta, s, shapes: eta, values.known).se() ** 2
+        return (
+            RowEstimate(self._fit, rows, lambda eta, s, shapes: eta, values.known).se(covariance)
+            ** 2
+        )
 
     def _effect_variances(self, values: RowEstimate) -> Floats:
         """The variance of each level's effect at these rows, before the data."""
@@ -118,7 +117,10 @@ class Selection(Genetics):
         columns |= dict(zip(("lower", "upper"), found.conf_int(alpha=alpha).T, strict=True))
         columns |= {
             "blup": values.effects,
-            "reliability": reliability(self._effect_errors(values), self._effect_variances(values)),
+            "reliability": reliability(
+                self._effect_errors(values, self._fit.covariance_given_variances),
+                self._effect_variances(values),
+            ),
         }
         table = pd.DataFrame(columns | {"records": random.sizes}, values.rows.index)
         return table.iloc[np.argsort(-merit, kind="stable")]
@@ -153,9 +155,10 @@ class Selection(Genetics):
         -------
         Series
             The numbers of ``candidates`` and ``selected``; on the scale of the trait,
-            ``mean_candidates``, ``mean_selected``, the ``gain`` and the ``relative_gain``; on that
-            of the predictor, ``gain_link``; and ``intensity``, ``accuracy`` and
-            ``breeders_equation``, the ``gain_link`` to expect of another trial like this one.
+            ``mean_candidates``, ``mean_selected``, the ``gain`` and the ``relative_gain`` (NaN
+            unless the trait is positive); on that of the predictor, ``gain_link``; and
+            ``intensity``, ``accuracy`` and ``breeders_equation``, the ``gain_link`` to expect of
+            another trial like this one.
         """
         if not 0 < fraction <= 1:
             raise ValueError(
@@ -192,7 +195,7 @@ class Selection(Genetics):
                 "mean_candidates": means[pool].mean(),
                 "mean_selected": means[kept].mean(),
                 "gain": gain,
-                "relative_gain": gain / abs(means[pool].mean()),
+                "relative_gain": gain / means[pool].mean() if (means[pool] > 0).all() else np.nan,
                 "gain_link": on_link,
                 "intensity": intensity,
                 "accuracy": accuracy,

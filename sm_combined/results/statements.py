@@ -52,10 +52,15 @@ class Statements(Estimates):
         by_row = degrees.of_rows(jacobian) if self.use_t or df is not None else np.inf
         return wald_table(values, np.where(se > 0, se, np.nan), by_row, alpha, labels)
 
-    def _f_table(self, hypotheses: Mapping[str, Any], df: float | str | None) -> pd.DataFrame:
+    def _f_table(
+        self, hypotheses: Mapping[str, Any], df: float | str | None, terms: Mapping[str, slice]
+    ) -> pd.DataFrame:
         self._fit.require_maximum("tests")
         degrees, use_t = self._degrees_by(df), self.use_t or df is not None
-        tests = [f_test(values, matrix, degrees, use_t) for values, matrix in hypotheses.values()]
+        tests = [
+            f_test(values, matrix, degrees, use_t, terms.get(name))
+            for name, (values, matrix) in hypotheses.items()
+        ]
         return pd.DataFrame(tests, index=list(hypotheses), columns=FTest._fields)
 
     def contrast(self, hypothesis: Any, *, df: float | str | None = None) -> pd.DataFrame:
@@ -75,7 +80,9 @@ class Statements(Estimates):
             ``num_df, den_df, F, p``. Parts that follow from others are not counted.
         """
         given = hypothesis if is_labelled(hypothesis) else {"contrast": hypothesis}
-        return self._f_table({name: linearised(given[name], self._fit)[1:] for name in given}, df)
+        return self._f_table(
+            {name: linearised(given[name], self._fit)[1:] for name in given}, df, {}
+        )
 
     def type3(self, *, df: float | str | None = None) -> pd.DataFrame:
         """Type III tests of the fixed terms, which do not depend on how factors are coded.
@@ -92,7 +99,11 @@ class Statements(Estimates):
             interacts with, and tested where covariates that it interacts with are zero.
         """
         matrices = {n: self._padded(m) for n, m in type3_hypotheses(self._fit.design).items()}
-        return self._f_table({n: (m @ self._fit.params, m) for n, m in matrices.items()}, df)
+        return self._f_table(
+            {n: (m @ self._fit.params, m) for n, m in matrices.items()},
+            df,
+            self._fit.design.fixed_terms,
+        )
 
     def _at_value(self, name: str, value: float) -> tuple[float, Restriction]:
         fit, names = self._fit, self._fit.coordinates.names

@@ -50,16 +50,11 @@ def link_scale_params(fit: Fit, symbols: str) -> pd.Series:
     return pd.Series(values, part.submodel.column_names)
 
 
-def reliability(errors: Floats, variances: Floats) -> Floats:
-    """One less the prediction error variance over the effect's own; 0 if it has none."""
-    return 1 - np.divide(errors, variances, np.ones(errors.shape), where=variances > 0).clip(0, 1)
-
-
 def blup_table(
     term: RandomTerm, effects: Effects, ascending: bool, times: pd.Index | None = None
 ) -> pd.DataFrame:
     """``estimate, se, reliability, rank`` by level, or by level and effect."""
-    modes, errors, variances = effects
+    modes, errors, _, reliabilities = effects
     index = pd.Index(term.levels, name=term.name, tupleize_cols=False)
     if times is not None:
         index = pd.MultiIndex.from_product([index, times])
@@ -68,7 +63,7 @@ def blup_table(
     columns = {
         "estimate": modes,
         "se": np.sqrt(errors),
-        "reliability": reliability(errors, variances),
+        "reliability": reliabilities,
     }
     columns["rank"] = pd.DataFrame(modes).rank(method="min", ascending=ascending).to_numpy(int)
     return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, index)

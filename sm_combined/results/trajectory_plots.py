@@ -62,7 +62,7 @@ def correlation(matrix: pd.DataFrame, title: str, ax: Axes | None) -> Figure:
     figure, ax = axes(ax)
     matrix = _in_order(_in_order(matrix).T)
     x, lowest = _places(matrix.index, ax.xaxis, ax.yaxis), matrix.fillna(1).to_numpy().min()
-    colours, floor = ("RdBu_r", -1) if lowest < 0 else ("viridis", min(lowest, 0.9))
+    colours, floor = ("RdBu_r", -1) if lowest < 0 else ("viridis", 0)
     mesh = ax.pcolormesh(x, x, matrix, cmap=colours, vmin=floor, vmax=1, shading="nearest")
     figure.colorbar(mesh, ax=ax, label="Correlation")
     ax.set(title=literal(title), aspect="equal")
