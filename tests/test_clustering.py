@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 from scipy import stats
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
-from sm_combined.clustering import WardMLM, mixture
+from sm_combined.clustering import WardMLM, mixture, smoothing
 
 COVARIANCES = ["homogeneous", "heterogeneous"]
 quiet_trap = pytest.mark.filterwarnings("ignore:No combination of categories")
@@ -184,7 +184,52 @@ def test_a_collection_without_groups_is_divided_by_the_upper_tail_rule():
     model = model_of(collection(9, 150, 1, 3))
     res = model.fit()
     assert res.n_groups == model.upper_tail() > 1
-    assert "no distinct groups" in str(res.summary())
+    assert "no distinct groups" in " ".join(str(res.summary()).split())
+
+
+def test_more_groups_than_the_descriptors_support_keep_the_true_ones():
+    data = collection(8, 150, 3, 2, 10, spread=2)
+    res = model_of(data).fit(5)
+    assert res.sizes.all()
+    assert pd.crosstab(res.labels, data.group).max(axis=1).sum() > 0.95 * len(data)
+
+
+def test_one_group_is_not_said_to_divide_the_collection():
+    res = model_of(collection(0, 8, 1, 3, 2)).fit()
+    assert res.n_groups == 1
+    assert "no distinct groups. " in " ".join(str(res.summary()).split())
+
+
+def test_an_empty_group_is_pointed_out():
+    model = model_of(collection(144, 200, 3, 3, spread=3))
+    with pytest.warns(UserWarning, match="No accession is most probably in group 3"):
+        assert model.fit(4).sizes[3] == 0
+    assert "No accession" in model.profile([4]).note[4]
+
+
+def test_wards_groups_do_not_stand_in_for_a_start_that_fails():
+    data = collection(5, 240, 3, 3, 1, spread=4, concentration=100)
+    model = model_of(data.assign(y2=data.group))
+    with pytest.raises(ValueError, match="'y2' does not vary"):
+        model.fit(3)
+
+
+@pytest.mark.parametrize("start", ["smoothed", "ward"])
+def test_the_profile_has_a_criterion_or_a_reason_for_every_number(start):
+    table = model_of(collection(10, 40, 2, 3, 1)).profile(8, "heterogeneous", start=start)
+    assert table.llf.isna().any()
+    assert table.llf.isna().equals(table.criterion.isna())
+    assert (table.note[table.llf.isna()] != "").all()
+
+
+def test_held_out_frequencies_of_very_many_traits_are_their_product():
+    data = collection(1, 30, 2, 1, 900, concentration=50)
+    sample, weights = model_of(data)._sample, np.random.default_rng(0).dirichlet([1, 1], 30).T
+    codes, others = sample.traits.codes, weights[:, 1:]
+    shares = (others @ (codes[1:] == codes[0]) + 0.5) / (
+        others.sum(axis=1, keepdims=True) + 0.5 * (codes.max(axis=0) + 1)
+    )
+    assert_allclose(smoothing._log_independent(sample, weights)[:, 0], np.log(shares).sum(axis=1))
 
 
 def test_the_profile_holds_the_fits_and_says_where_there_is_none():
@@ -210,7 +255,8 @@ def test_units_and_the_order_of_rows_do_not_matter():
 
 def test_tied_merges_still_give_the_number_of_groups_asked_for():
     square = pd.DataFrame({"a": list("xxyy") * 3, "b": list("uvuv") * 3})
-    assert WardMLM(square, categorical=["a", "b"]).fit(3).ward_labels.nunique() == 3
+    res = WardMLM(square, categorical=["a", "b"]).fit(3)
+    assert res.ward_labels.nunique() == res.labels.nunique() == 3
 
 
 def test_a_fit_that_is_cut_short_says_so():

@@ -104,6 +104,24 @@ def test_incomplete_and_empty_rows_can_be_dropped(data):
         WardMLM(data[:0], Y, C)
 
 
+@pytest.mark.parametrize("index", [range(60), [f"A{i // 2}" for i in range(60)]])
+def test_known_groups_may_cover_the_dropped_accessions(data, index):
+    gappy = data.assign(c0=at_row_7(data.c0, None), group=at_row_7(data.group, None))
+    gappy, known = gappy.set_axis(index), data.group.drop(7).to_numpy()
+    res = WardMLM(gappy, Y, C, missing="drop").fit(3)
+    for given in (gappy.group, gappy.group.to_numpy(), data.group.tolist()):
+        assert res.agreement(given).equals(res.agreement(known))
+    with pytest.raises(DataError, match="59 accessions, and the other 58"):
+        res.agreement(known[1:])
+
+
+def test_a_dropped_accession_is_skipped_in_agreement_and_explained_in_a_core(data):
+    res = WardMLM(data.assign(c0=at_row_7(data.c0, None)), Y, C, missing="drop").fit(3)
+    assert res.agreement(data.group[:30]).equals(res.agreement(data.group[:30].drop(7)))
+    with pytest.raises(DataError, match="include has 7, left out for missing values"):
+        res.core_subset(10, include=[3, 7])
+
+
 def test_levels_that_differ_by_case_are_pointed_out(data):
     with pytest.warns(LabelWarning, match="'c0'.*'A', 'a'"):
         WardMLM(data.assign(c0=at_row_7(data.c0, "A")), Y, C)
@@ -113,11 +131,32 @@ def test_a_group_too_small_for_its_covariance_is_named(data):
     data.loc[[4, 9], Y] += 200
     model = WardMLM(data, Y)
     with pytest.raises(DataError, match=r"group 2 \(accessions 4, 9\).*needs 4.*homogeneous"):
-        model.fit(3, "heterogeneous")
+        model.fit(3, "heterogeneous", start="ward")
     assert model.fit(3).labels.eq(2).tolist() == data.index.isin([4, 9]).tolist()
     with pytest.raises(DataError, match="accessions 4, 9"):
-        model.fit(covariance="heterogeneous")
-    assert model.compare().best == "homogeneous"
+        model.fit(covariance="heterogeneous", start="ward")
+    assert model.compare(start="ward").best == model.compare().best == "homogeneous"
+
+
+@pytest.mark.parametrize("categorical", [C, None])
+@pytest.mark.parametrize(("rows", "value"), [([7], 142), ([7], -999), ([7, 30], -999)])
+def test_a_mistyped_value_is_named_and_gets_no_heterogeneous_fit(data, categorical, rows, value):
+    data.loc[rows, "y1"] = value
+    model, named = WardMLM(data, Y, categorical), f"'y1' is {value} in row.*7.*far from the others"
+    for n_groups in (None, 2):
+        with pytest.raises(DataError, match=named):
+            model.fit(n_groups, "heterogeneous")
+        both = model.compare(n_groups)
+        assert list(both.results) == ["homogeneous"]
+        assert "Lower BIC" not in str(both)
+    table = model.profile(3, "heterogeneous")
+    assert table.note.str.contains(named).tolist() == table.llf.isna().tolist() == [0, 1, 1]
+    assert "far from the others" in " ".join(str(model.fit(3).summary()).split())
+
+
+def test_a_distant_group_that_can_have_a_covariance_is_no_wild_value(data):
+    data.loc[:7, Y] += 200
+    assert WardMLM(data, Y).fit(3, "heterogeneous").labels.eq(2).sum() == 8
 
 
 def test_a_trait_that_is_constant_within_groups_is_named(data):

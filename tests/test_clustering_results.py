@@ -175,8 +175,17 @@ def test_plots_draw_the_fit_on_the_given_axes(res):
     leaves = [label.get_text() for label in tree.get_xticklabels()]
     assert sum(int(x[1:-1]) if x[0] == "(" else 1 for x in leaves) == res.nobs
     assert (res.model.linkage[:, 2] > tree.lines[-1].get_ydata()[0]).sum() == 2
-    assert profile.lines[0].get_ydata()[-1] == res.llf
+    assert_allclose(profile.lines[0].get_ydata(), res.model.profile(3, res.covariance).criterion)
+    assert res.plot_profile(3, "llf", ax=Figure().gca()).gca().lines[0].get_ydata()[-1] == res.llf
     assert_allclose(scatter.collections[1].get_offsets(), res.canonical().scores[res.labels == 1])
+
+
+def test_the_summary_and_the_plot_show_what_chose_the_number_of_groups():
+    res = model_of(collection(8, 150, 3, 2, 10, spread=2)).fit()
+    groups, values = res.plot_profile(ax=Figure().gca()).gca().lines[0].get_data()
+    assert groups[values.argmin()] == res.n_groups != res.model.profile(groups).bic.idxmin()
+    text = " ".join(str(res.summary()).split())
+    assert f"lowest criterion in model.profile({groups[-1]}). The criterion is a held-out" in text
 
 
 def test_plots_take_two_groups_and_dollar_signs(data):

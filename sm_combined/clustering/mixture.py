@@ -19,6 +19,7 @@ from sm_combined.errors import DataError, listing
 _SINGULAR = 1e-12
 # Plain steps come first, so that the maximum is the one that the start leads to.
 _PLAIN_STEPS = 100
+_FEW_CATEGORIES = 12  # up to which a matrix product beats counting
 
 
 class GroupError(DataError):
@@ -138,6 +139,8 @@ def fit_normals(sample: Sample, weights: Floats, pooled: bool) -> Normals:
 
 def totals(weights: Floats, codes: Ints) -> Floats:
     """The weight of each group in each category."""
+    if (width := int(codes.max()) + 1) <= _FEW_CATEGORIES:
+        return weights @ indicators(codes, width).T
     return np.array([np.bincount(codes, row) for row in weights])
 
 

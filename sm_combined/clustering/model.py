@@ -20,6 +20,7 @@ from sm_combined.clustering.comparison import CovarianceComparison
 from sm_combined.clustering.mixture import GroupError, Sample
 from sm_combined.clustering.results import WardMLMResults
 from sm_combined.clustering.search import Choice, Method, choose_number, criterion, fit_groups
+from sm_combined.clustering.summary import empty_groups
 from sm_combined.clustering.traits import read_traits, read_weights
 from sm_combined.design.frame import as_frame
 from sm_combined.errors import DataError
@@ -109,6 +110,7 @@ class WardMLM:
         choose("missing", missing, ("raise", "drop"))
         data = as_frame(data)
         traits = read_traits(data, continuous, categorical, drop=missing == "drop")
+        self._data_index = data.index
         self.nobs, self.n_dropped = len(traits.index), len(data) - len(traits.index)
         if self.nobs > _positive_whole("max_accessions", max_accessions):
             raise DataError(
@@ -188,14 +190,14 @@ class WardMLM:
         Parameters
         ----------
         n_groups : int, optional
-            By default the number at the last large jump of the likelihood, judged by BIC. If there
-            is no such jump, it is the number of the upper-tail rule, up to 12.
+            By default the number with the lowest ``criterion`` in `profile`. If that is 1, it is
+            the number of the upper-tail rule, up to 12.
         covariance : {"homogeneous", "heterogeneous"}
             One covariance matrix of the continuous traits for all groups, or one for each.
         start : {"smoothed", "ward"}
             ``"ward"`` is the published method, in which a combination of categories that a Ward
             group lacks can never enter it. ``"smoothed"`` first lets every accession move.
-            Without categorical traits they are the same.
+            Without categorical traits they give the same fit.
         tol : float
             EM stops when a step raises the log-likelihood by less than this.
         maxiter : int
@@ -208,7 +210,8 @@ class WardMLM:
         Raises
         ------
         DataError
-            If a group is too small for its own covariance, or a covariance is singular.
+            If a group is too small for its own covariance, or a covariance is singular. Unless
+            ``start="ward"``, heterogeneous covariance also refuses a value far from all others.
         """
         if not isinstance(tol, Real) or not float(tol) > 0:
             raise ValueError(f"tol must be above 0; not {tol!r}.")
@@ -219,6 +222,8 @@ class WardMLM:
                 f"EM was still rising after {maxiter} steps. Raise maxiter or fit fewer groups."
             )
             warnings.warn(message, ConvergenceWarning, stacklevel=2)
+        if empty := empty_groups(result):
+            warnings.warn(empty, stacklevel=2)
         if start == "ward" and result._shares_no_cell:
             warnings.warn(
                 "No combination of categories is in two of Ward's groups, so EM could move nobody. "
@@ -249,7 +254,8 @@ class WardMLM:
         DataFrame
             ``llf``; its ``jump``, twice the gain over one group fewer; ``parameters``, ``aic`` and
             ``bic``; the ``criterion`` that `fit` minimises; the accessions ``moved``; and a
-            ``note`` where there is no fit. The jump has no chi-square law, so there is no p-value.
+            ``note`` where there is no fit or a group is empty. The jump has no chi-square law, so
+            there is no p-value.
         """
         method = _method(covariance, start)
         if n_groups is None:
@@ -260,6 +266,7 @@ class WardMLM:
         for g in sorted({_positive_whole("n_groups", g) for g in n_groups}):
             try:
                 res = self._fit(g, method)
+                score = criterion(self._sample, self._tree, g, method)
             except GroupError as error:
                 rows[g] = {"note": str(error)}
                 continue
@@ -269,9 +276,9 @@ class WardMLM:
                 "parameters": res.n_parameters,
                 "aic": res.aic,
                 "bic": res.bic,
-                "criterion": criterion(self._sample, self._tree, g, method),
+                "criterion": score,
                 "moved": res.n_moved,
-                "note": "" if res.converged else "EM did not converge.",
+                "note": empty_groups(res) if res.converged else "EM did not converge.",
             }
         columns = ["llf", "jump", "parameters", "aic", "bic", "criterion", "moved", "note"]
         return pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="n_groups"), columns)
@@ -297,10 +304,11 @@ class WardMLM:
         """
         methods, choice = [_method(covariance, start) for covariance in _COVARIANCES], None
         if n_groups is None:
-            choices = {m: choose_number(self._sample, self._tree, m) for m in methods}
-            better = min(methods, key=lambda m: choices[m].lowest)
-            choice = choices[better]
-            n_groups = self._fit(None, better, choice).n_groups
+            choices = [choose_number(self._sample, self._tree, methods[0])]
+            with suppress(GroupError):
+                choices.append(choose_number(self._sample, self._tree, methods[1]))
+            choice = min(choices, key=lambda found: found.lowest)
+            n_groups = self._fit(None, choice.method, choice).n_groups
         results, failures = {}, {}
         for method in methods:
             try:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from scipy.cluster import hierarchy
+import scipy  # which loads scipy.cluster on first use
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.clustering.separation import CanonicalAxes
@@ -20,7 +20,7 @@ PROFILE_TITLES = {
     "llf": "Log-likelihood",
     "aic": "AIC",
     "bic": "BIC",
-    "criterion": "Criterion for the number of groups",
+    "criterion": "Criterion (lowest is best)",
 }
 _MARKERS = "osD^v"
 
@@ -37,7 +37,7 @@ def dendrogram(tree: Floats, groups: Ints, index: pd.Index, leaves: int, ax: Axe
     for left in tree[:, 0].astype(int):
         group_of.append(group_of[left])
     shown = min(max(leaves, n_groups, 2), n)
-    hierarchy.dendrogram(
+    scipy.cluster.hierarchy.dendrogram(
         tree,
         shown,
         "lastp",

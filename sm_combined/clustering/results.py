@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import cached_property
+from itertools import compress
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -171,11 +172,20 @@ class WardMLMResults:
         ----------
         known : array_like
             A group for each accession. A Series is matched by its index, and may cover only some.
+            Accessions left out for missing values may be in it or not.
 
         Returns
         -------
         Series
         """
+        kept, index = self._traits.kept, self.model._data_index
+        if isinstance(known, pd.Series):
+            if known.index.equals(index):
+                known = known[kept]
+            elif self.model.n_dropped:
+                known = known[~known.index.isin(index[~kept]) | known.index.isin(index[kept])]
+        elif np.ndim(known) == 1 and len(known) == kept.size:
+            known = list(compress(known, kept))
         return agreement(self.labels, known)
 
     def predict(self, data: Any = None, which: str = "labels") -> pd.Series | pd.DataFrame:
@@ -262,6 +272,13 @@ class WardMLMResults:
         if wanted:
             found = match_labels(wanted, self._traits.index.tolist())
             if strangers := [name for name, at in zip(wanted, found, strict=True) if at < 0]:
+                lost = self.model._data_index[~self._traits.kept].tolist()
+                is_lost = np.asarray(match_labels(strangers, lost)) >= 0
+                if is_lost.any():
+                    raise DataError(
+                        f"include has {listing(compress(strangers, is_lost))}, left out for "
+                        "missing values by missing='drop'. Fill the gaps, or add to the core later."
+                    )
                 raise DataError(f"include has {listing(strangers)}, not in the index of the data.")
             required[found] = True
         rng = np.random.default_rng(seed) if selection == "random" else None
@@ -294,15 +311,16 @@ class WardMLMResults:
         return plots.dendrogram(self.model._tree, groups, self._traits.index, leaves, ax)
 
     def plot_profile(
-        self, n_groups: Any = None, which: str = "llf", *, ax: Axes | None = None
+        self, n_groups: Any = None, which: str = "criterion", *, ax: Axes | None = None
     ) -> Figure:
-        """Draw the likelihood against the number of groups, fitting each.
+        """Draw the criterion that chooses the number of groups, or the likelihood, fitting each.
 
         Parameters
         ----------
         n_groups : list of int, or int, optional
-            As in `WardMLM.profile`. By default 1 to three more than this fit has.
-        which : {"llf", "aic", "bic", "criterion"}
+            As in `WardMLM.profile`. By default 1 to three more than this fit has, or all that
+            `WardMLM.fit` searched.
+        which : {"criterion", "llf", "aic", "bic"}
         ax : matplotlib.axes.Axes, optional
 
         Returns
@@ -310,7 +328,9 @@ class WardMLMResults:
         matplotlib.figure.Figure
         """
         choose("which", which, tuple(plots.PROFILE_TITLES))
-        n_groups = self.n_groups + 3 if n_groups is None else n_groups
+        if n_groups is None:
+            searched = self._choice.criteria if self._choice else [self.n_groups + 3]
+            n_groups = max(self.n_groups, *searched)
         table = self.model.profile(n_groups, self.covariance, start=self.start)
         return plots.profile(table[which], self.n_groups, self.model.upper_tail(), ax)
 

@@ -12,7 +12,6 @@ strength is the one under which the cells, each held out in turn, are most likel
 
 from __future__ import annotations
 
-from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -35,6 +34,7 @@ _STRENGTHS = 4.0 ** np.arange(10)
 _MOST_STEPS = 200
 _SETTLED = 1e-5  # the change in log-likelihood, for each accession
 _FULL_CELL = 10
+_FACTORS = 32  # so many shares can be multiplied before a logarithm, without underflow
 
 
 @dataclass(frozen=True)
@@ -51,13 +51,20 @@ def _log_independent(sample: Sample, weights: Floats, new_codes: Ints | None = N
     codes = sample.traits.codes if new_codes is None else new_codes
     sizes = weights.sum(axis=1, keepdims=True) - own
     log_q = np.zeros((len(weights), len(codes)))
-    for known, asked in zip(sample.traits.codes.T, codes.T, strict=True):
-        counts = totals(weights, known) + _PSEUDO_COUNT
-        share = counts.take(asked, axis=1)
-        share -= own
-        share /= sizes + _PSEUDO_COUNT * counts.shape[1]
-        share[:, asked < 0] = 1
-        log_q += np.log(share, out=share)
+    widths = {len(levels) for levels in sample.traits.levels}
+    scales = {width: 1 / (sizes + _PSEUDO_COUNT * width) for width in widths}
+    pairs = list(zip(sample.traits.codes.T, codes.T, strict=True))
+    for first in range(0, len(pairs), _FACTORS):
+        q = np.ones_like(log_q)
+        for known, asked in pairs[first : first + _FACTORS]:
+            counts = totals(weights, known) + _PSEUDO_COUNT
+            share = counts.take(asked, axis=1)
+            share -= own
+            share *= scales[counts.shape[1]]
+            if new_codes is not None:
+                share[:, asked < 0] = 1
+            q *= share
+        log_q += np.log(q, out=q)
     return log_q
 
 
@@ -120,7 +127,7 @@ def _nearest_means(sample: Sample, weights: Floats) -> Floats:
 
 
 def smoothed_starts(sample: Sample, ward: Floats, pooled: bool) -> list[Smoothed]:
-    """Settled groups, best first.
+    """Settled groups, best first. If none settles, the error is that of the first.
 
     Categorical traits dominate Ward's groups even when they are noise, so those groups are also
     regrouped on the continuous traits alone, in two ways, and all three are left to settle.
@@ -129,10 +136,14 @@ def smoothed_starts(sample: Sample, ward: Floats, pooled: bool) -> list[Smoothed
     if len(sample.white):
         regroupings.append(lambda: _continuous_only(sample, ward, pooled))
         regroupings.append(lambda: _nearest_means(sample, ward))
-    found = []
+    found, errors = [], []
     for regroup in regroupings:
-        with suppress(GroupError):
+        try:
             found.append(_settle(sample, regroup(), pooled))
+        except GroupError as error:
+            errors.append(error)
+    if not found:
+        raise errors[0]
     return sorted(found, key=lambda state: -state.llf)
 
 
@@ -144,7 +155,17 @@ def in_full_cells(sample: Sample) -> Bools:
 def starting_weights(sample: Sample, state: Smoothed) -> Floats:
     """Weights for the unsmoothed EM, with each accession of a rare cell wholly in its group.
 
-    Left free, such accessions would drift to where their continuous traits alone put them.
+    Left free, such accessions would drift to where their continuous traits alone put them. A
+    group that this would leave with nothing takes the accession that is most probably in it, or
+    its whole cell if no continuous trait tells the accessions of a cell apart.
     """
-    whole = indicators(state.weights.argmax(axis=0), len(state.weights))
-    return np.where(in_full_cells(sample), state.weights, whole)
+    n_groups = len(state.weights)
+    whole = indicators(state.weights.argmax(axis=0), n_groups)
+    weights = np.where(in_full_cells(sample), state.weights, whole)
+    units = np.arange(sample.cells.size) if len(sample.white) else sample.cells
+    for group in np.flatnonzero(~weights.any(axis=1)):
+        labels = weights.argmax(axis=0)
+        can_leave = np.bincount(labels)[labels] > np.bincount(units)[units]
+        closest = np.where(can_leave, state.weights[group], -1).argmax()
+        weights[:, units == units[closest]] = np.eye(n_groups)[:, [group]]
+    return weights

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from sm_combined.clustering.traits import wild_values
 from sm_combined.errors import listing
 from sm_combined.results.text import Panel, Report, number
 
@@ -88,22 +89,36 @@ def _profile_panels(result: Any) -> list[Panel]:
 
 def _choice_note(result: Any) -> str:
     choice = result._choice
-    if choice.finds_groups:
-        note = (
-            f"The number of groups is at the last large jump of the likelihood, among 1 to "
-            f"{max(choice.criteria)}; the upper-tail rule gives {choice.upper_tail}."
-        )
-        if result.n_groups == max(choice.criteria):
-            note += " More groups may fit better still: see model.profile()."
-    else:
-        note = (
-            "The likelihood shows no distinct groups, so these only divide the collection. The "
-            f"upper-tail rule gives {choice.upper_tail}."
-        )
+    method, most = choice.method, max(choice.criteria)
+    options = "" if method.pooled else f", {method.covariance!r}"
+    options += "" if method.start == "smoothed" else f", start={method.start!r}"
     passed_over = takewhile(lambda g: g != result.n_groups, choice.preferences)
-    if failed := sorted({*passed_over, *choice.criteria.keys() - choice.ranked}):
-        note += f" There is no fit with {listing(failed)} groups: model.profile() says why."
+    failed = sorted({*passed_over, *choice.criteria.keys() - choice.ranked} - {result.n_groups})
+    profile = f"model.profile({max([most, *failed])}{options})"
+    if choice.finds_groups:
+        note = f"The number of groups has the lowest criterion in {profile}."
+        if result.n_groups == most:
+            note += " More groups may fit better still."
+    else:
+        note = f"The criterion in {profile} is lowest for one group: it shows no distinct groups"
+        note += ", so these only divide the collection." if result.n_groups > 1 else "."
+    if method.smooths(result._sample):
+        note += (
+            " The criterion is a held-out BIC. The BIC above counts every combination of "
+            "categories, and may prefer another number."
+        )
+    else:
+        note += " The criterion is BIC."
+    note += f" The upper-tail rule gives {choice.upper_tail}."
+    if failed:
+        note += f" There is no fit with {listing(failed)} groups: the profile says why."
     return note
+
+
+def empty_groups(result: Any) -> str:
+    """A sentence on the groups that have no accession, if there are any."""
+    empty = ", ".join(map(str, np.flatnonzero(result.sizes == 0)))
+    return empty and f"No accession is most probably in group {empty}. Fit fewer groups."
 
 
 def notes(result: Any) -> list[str]:
@@ -112,15 +127,16 @@ def notes(result: Any) -> list[str]:
     if result._choice is not None:
         found.append(_choice_note(result))
     if result._fell_back:
-        found.append("The smoothed start failed or ended lower, so EM ran from Ward's groups.")
+        found.append("This is EM from Ward's groups, which ended higher than the smoothed start.")
+    if wild := wild_values(result._traits):
+        found.append(f"{wild} Check it: it can take a group to itself, or distort the others.")
     if result._shares_no_cell:
         found.append(
             "No combination of categories is in two groups, so every membership is 1 by "
             "construction. Judge the groups by the held-out membership."
         )
-    if (result.sizes == 0).any():
-        empty = ", ".join(map(str, np.flatnonzero(result.sizes == 0)))
-        found.append(f"No accession is most probably in group {empty}. Fit fewer groups.")
+    if empty := empty_groups(result):
+        found.append(empty)
     if result.model.n_dropped:
         found.append(f"Accessions left out for missing values: {result.model.n_dropped}.")
     return found

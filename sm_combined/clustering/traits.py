@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sm_combined.arrays import Floats, Ints
+from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.design.columns import (
     Labels,
     as_labels,
@@ -26,11 +26,16 @@ from sm_combined.errors import DataError, LabelWarning, listing
 
 # The share of a trait's variance that the traits before it must leave unexplained.
 _COLLINEAR = 1e-9
+# Among fewer accessions than this, wide gaps arise by chance.
+_ENOUGH_FOR_GAPS = 20
 
 
 @dataclass(frozen=True)
 class Traits:
-    """Complete rows. ``codes`` point into the ``levels`` of each categorical trait."""
+    """Complete rows: those ``kept`` of the data.
+
+    ``codes`` point into the ``levels`` of each categorical trait.
+    """
 
     index: pd.Index
     continuous: list[Any]
@@ -38,6 +43,7 @@ class Traits:
     values: Floats
     codes: Ints
     levels: list[list[Any]]
+    kept: Bools
 
     @property
     def names(self) -> list[Any]:
@@ -73,7 +79,7 @@ def _measurements(series: pd.Series) -> Floats:
 
 def _complete_rows(
     data: pd.DataFrame, continuous: list[Any], categorical: list[Any], advice: str | None
-) -> tuple[pd.Index, Floats, list[Labels]]:
+) -> tuple[Bools, Floats, list[Labels]]:
     """Incomplete rows are refused with this advice, or dropped if there is none."""
     numbers = [_measurements(_column(data, name)) for name in continuous]
     labels = [as_labels(_column(data, name)) for name in categorical]
@@ -93,7 +99,7 @@ def _complete_rows(
             raise DataError(f"Trait {name!r} must be finite but is {found}.")
     keep = gaps.sum(axis=0) == 0
     values = np.reshape(numbers, (len(numbers), len(data))).T[keep]
-    return data.index[keep], values, [column[keep] for column in labels]
+    return keep, values, [column[keep] for column in labels]
 
 
 def _side_by_side(codes: list[Ints], rows: int) -> Ints:
@@ -110,6 +116,28 @@ def redundancy(covariance: Floats, names: list[Any], floor: float) -> str | None
             shares = np.abs(slopes) * np.sqrt(covariance.diagonal()[:k] / covariance[k, k])
             others = listing(names[i] for i in np.flatnonzero(shares > 1e-3))
             return f"{name!r} is a linear function of {others}"
+    return None
+
+
+def wild_values(traits: Traits) -> str | None:
+    """In words, the first values that are farther from the rest than the rest are wide.
+
+    Only as many count as are too few for a covariance of their own.
+    """
+    n, p = traits.values.shape
+    most = min(p, n // _ENOUGH_FOR_GAPS)
+    for name, column in zip(traits.continuous, traits.values.T, strict=True):
+        ordered = np.sort(column)
+        low, high = ordered[most], ordered[-1 - most]
+        if low == high:
+            continue
+        tails = np.append(ordered[:most], ordered[n - most :])
+        for value in sorted(tails, key=lambda x: max(low - x, x - high)):
+            if 2 * low - high <= value <= 2 * high - low:
+                low, high = min(low, value), max(high, value)
+        if (is_wild := (column < low) | (column > high)).any():
+            found = name_rows(traits.index, is_wild, column)
+            return f"Trait {name!r} is {found}, far from the others ({low:.4g} to {high:.4g})."
     return None
 
 
@@ -144,11 +172,12 @@ def read_traits(data: pd.DataFrame, continuous: Any, categorical: Any, drop: boo
     if twice := [name for name, count in Counter(continuous + categorical).items() if count > 1]:
         raise DataError(f"Each trait can be listed once, but {listing(twice)} is repeated.")
     advice = "Fill the gaps, leave the trait out, or pass missing='drop' to leave those rows out."
-    index, values, labels = _complete_rows(data, continuous, categorical, None if drop else advice)
+    kept, values, labels = _complete_rows(data, continuous, categorical, None if drop else advice)
+    index, levels = data.index[kept], [column.levels for column in labels]
     for name, column in zip(categorical, labels, strict=True):
         warn_of_case_twins(name, column)
     codes = _side_by_side([column.codes for column in labels], len(index))
-    traits = Traits(index, continuous, categorical, values, codes, [x.levels for x in labels])
+    traits = Traits(index, continuous, categorical, values, codes, levels, kept)
     _require_variation(traits)
     return traits
 
@@ -156,7 +185,8 @@ def read_traits(data: pd.DataFrame, continuous: Any, categorical: Any, drop: boo
 def read_new(data: pd.DataFrame, known: Traits) -> Traits:
     """Other accessions, in the codes of a collection. A level that it lacks has the code -1."""
     advice = "An accession needs every trait to be classified."
-    index, values, labels = _complete_rows(data, known.continuous, known.categorical, advice)
+    kept, values, labels = _complete_rows(data, known.continuous, known.categorical, advice)
+    index = data.index
     codes = [x.positions_in(levels) for x, levels in zip(labels, known.levels, strict=True)]
     for name, column, found in zip(known.categorical, labels, codes, strict=True):
         if (found < 0).any():
@@ -167,7 +197,7 @@ def read_new(data: pd.DataFrame, known: Traits) -> Traits:
                 stacklevel=3,
             )
     table = _side_by_side(codes, len(index))
-    return Traits(index, known.continuous, known.categorical, values, table, known.levels)
+    return Traits(index, known.continuous, known.categorical, values, table, known.levels, kept)
 
 
 def read_weights(weights: Any, names: list[Any]) -> Floats:

@@ -10,7 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.cluster import hierarchy
+import scipy  # which loads scipy.cluster on first use
 from scipy.spatial.distance import cdist, pdist
 
 from sm_combined.arrays import Floats, Ints
@@ -54,7 +54,7 @@ def gigabytes(accessions: int) -> float:
 def ward_tree(gower: Gower) -> Floats:
     """SciPy's linkage matrix, with heights on the scale of Gower's distance."""
     distances = gower.distances()
-    tree = hierarchy.linkage(np.sqrt(distances, out=distances), "ward")
+    tree = scipy.cluster.hierarchy.linkage(np.sqrt(distances, out=distances), "ward")
     tree[:, 2] **= 2
     return tree
 
@@ -63,7 +63,7 @@ def cut(tree: Floats, n_groups: int) -> Ints:
     """The groups before the last ``n_groups - 1`` merges, numbered from the largest."""
     by_rank = tree.copy()
     by_rank[:, 2] = np.arange(1, len(tree) + 1)  # so that tied heights cannot merge together
-    labels = hierarchy.fcluster(by_rank, len(tree) + 1 - n_groups, "distance") - 1
+    labels = scipy.cluster.hierarchy.fcluster(by_rank, len(tree) + 1 - n_groups, "distance") - 1
     return np.argsort(largest_first(labels, n_groups))[labels]
 
 
