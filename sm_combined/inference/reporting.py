@@ -21,13 +21,13 @@ _SANDWICHES = ("sandwich", "empirical", "robust", "cluster", "hc0")
 
 def _cluster_codes(design: Design, groups: Any) -> Ints:
     if isinstance(groups, str):
-        codes = [term.codes for term in design.terms if term.name == groups]
-        if not codes:
+        named = [term.codes for term in design.terms if term.name == groups]
+        if not named:
             raise DataError(
                 "A model keeps only the columns that it uses: pass the column itself, "
                 f"data[{groups!r}]."
             )
-        groups = codes[0]
+        groups = named[0]
     if isinstance(groups, pd.Series) and design.n_dropped and groups.index.is_unique:
         groups = groups.reindex(design.index)
     codes = as_labels(per_row(groups, "cov_kwds['groups']", design.index))[:].codes
