@@ -246,3 +246,16 @@ def test_reml_fits_compare_on_the_same_fixed_effects_and_else_by_ml(trial):
 def test_bad_linear_models_are_named(trial):
     with pytest.raises(DataError, match="fit 'height' exactly"):
         LinearMixed("height ~ x + (1|gen)", trial.assign(height=3 + 2 * trial.x))
+
+
+@pytest.mark.parametrize("options", [{}, {"reml": False}, {"nobound": True}])
+def test_many_fixed_levels_give_the_fit_of_the_general_equations(trial, options, monkeypatch):
+    random = "(1|noise)" if "nobound" in options else "(x|block)"
+    data = trial.assign(noise=trial.index % 7)
+    model = LinearMixed(f"height ~ C(gen) + x + {random} + (1|block:plot)", data)
+    fast = model.fit(**options)
+    monkeypatch.setattr("sm_combined.likelihood.gaussian._MANY_COEFFICIENTS", 1000)
+    general = model.fit(**options)
+    assert fast.converged == general.converged
+    assert_allclose([fast.llf, *fast.params], [general.llf, *general.params], rtol=1e-6, atol=1e-7)
+    assert_allclose(fast.bse, general.bse, rtol=1e-4)

@@ -62,3 +62,14 @@ def test_a_file_of_format_1_opens():
     assert_allclose(res.params, fresh.params, rtol=1e-5)
     assert_allclose(res.blups().se, fresh.blups().se, rtol=1e-4)
     assert np.isclose(float(res.heritability()), float(fresh.heritability()), rtol=1e-4)
+
+
+@pytest.mark.parametrize("random", ["(1|gen) + (1|block)", "(1|block/plot)"])
+def test_a_loaded_fit_has_the_same_errors_everywhere(trial, random):
+    res = PoissonGammaNormal(f"y ~ x + {random}", trial).fit()
+    again = pickle.loads(pickle.dumps(res))
+    assert_allclose(again.blups("block"), res.blups("block"), rtol=1e-4)
+    assert_allclose(again.icc().se, res.icc().se)
+    assert_allclose(
+        again.model.hessian(res.params), res.model.hessian(res.params), rtol=1e-2, atol=0.05
+    )

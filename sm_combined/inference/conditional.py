@@ -16,6 +16,9 @@ from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.marginal_form import MarginalForm
 from sm_combined.inference.small_sample import equations_of
+from sm_combined.likelihood.grouped import GroupedLikelihood
+from sm_combined.likelihood.henderson import Equations
+from sm_combined.likelihood.laplace import SparseLaplace
 from sm_combined.likelihood.system import Curvature
 
 _MOST_CELLS = 4 * 10**6
@@ -29,6 +32,16 @@ class Conditional:
     scores: Floats
     weights: Floats
     curvature: Curvature
+    equations: Equations | None = None  # of a linear or linearised model
+
+    def absorbed(self, fit: Fit) -> tuple[Floats, Floats]:
+        """The effects that each column of X predicts, and the information that is left."""
+        if self.equations is not None:
+            return self.equations.design_effects, self.equations.information
+        x = np.dot(fit.coordinates.whiten.T, fit.design.exog.T)
+        sides = self.spherical(self.curvature.system.to_effects(x * self.weights))
+        solved = self.curvature.factor.solve(sides)
+        return solved, x * self.weights @ x.T - sides @ solved.T
 
     def spherical(self, weights: Floats) -> Floats:
         """Weights on the effects of the orthonormal columns, as weights on those of H."""
@@ -56,16 +69,17 @@ def conditional(fit: Fit, point: Floats | None = None) -> Conditional:
     if problem.is_linear:
         equations = equations_of(fit, at)
         system.add_to_rows(equations.effects(equations.of_errors.u), eta)
-        return Conditional(eta, equations.of_errors.scaled, equations.weights, equations.curvature)
-    if point is None and problem.criterion == "ml":
-        posterior = fit.posterior
-    else:
-        near, problem = (
-            fit.optimum.state if problem.criterion == "ml" else None,
-            problem.using("ml"),
+        return Conditional(
+            eta, equations.of_errors.scaled, equations.weights, equations.curvature, equations
         )
-        posterior = problem.likelihood.posterior(problem.state(at, 1, near).evaluation)
-    system.add_to_rows(system.join([term.modes for term in posterior.terms], ()), eta)
+    near, problem = (
+        fit.optimum.state.evaluation if problem.criterion == "ml" else None,
+        problem.using("ml"),
+    )
+    assert isinstance(problem.likelihood, GroupedLikelihood | SparseLaplace)
+    eta += problem.likelihood.random_part(
+        near if near and point is None else problem.values(at, 1, near)
+    )
     shapes = fit.coordinates.shapes(at)
     density = problem.setting.density(np.arange(eta.size))
     table = density.terms((eta + shapes.r * problem.centre)[None], shapes, 2, "")

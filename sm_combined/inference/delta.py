@@ -14,18 +14,29 @@ from sm_combined.estimation.fit import Fit
 
 #: Some values at a point, with a number added to every predictor.
 Values = Callable[[Floats, float], Floats]
-STEP = 1e-5
+_STEP = 1e-5
 
 
-def slopes(fit: Fit, values: Values, point: Floats, step: float = STEP) -> tuple[Floats, Floats]:
-    """The derivatives in the predictor, and in every coordinate but the fixed effects."""
+def slopes(
+    fit: Fit, values: Values, point: Floats, centre: Floats | None = None
+) -> tuple[Floats, Floats]:
+    """The derivatives in the predictor, and in every coordinate but the fixed effects.
+
+    Given the values at the point itself, the differences are one-sided and cost half as much.
+    """
+
+    def slope(move: Floats, shift: float, step: float) -> Floats:
+        if centre is not None:
+            return (values(point + move, shift) - centre) / step
+        return (values(point + move, shift) - values(point - move, -shift)) / (2 * step)
+
     unit = fit.problem.setting.unit
     with np.errstate(invalid="ignore"):  # an infinite mean has no derivative
-        in_eta = (values(point, step * unit) - values(point, -step * unit)) / (2 * step * unit)
+        in_eta = slope(0 * point, _STEP * unit, _STEP * unit)
         in_others = np.zeros((in_eta.size, point.size))
         for i in range(fit.coordinates.fixed.stop, point.size):
-            move = step * (abs(point[i]) or unit) * (np.arange(point.size) == i)
-            in_others[:, i] = (values(point + move, 0) - values(point - move, 0)) / (2 * move[i])
+            step = _STEP * (abs(point[i]) or unit)
+            in_others[:, i] = slope(step * (np.arange(point.size) == i), 0, step)
     return in_eta, in_others
 
 

@@ -25,6 +25,7 @@ from sm_combined.inference.replicates import bootstrap_limits
 
 #: The additive variance over the variance between families of each kind.
 FAMILY_MULTIPLES = {None: 1, "half_sib": 4, "full_sib": 2}
+_MANY_ROWS = 10_000
 
 
 def genetic_terms(fit: Fit, call: str = "heritability(genetic=") -> tuple[int, ...]:
@@ -162,8 +163,10 @@ class RatioEstimate:
 
     def _gradient(self, point: Floats) -> Floats:
         """Of the share, as (values, coordinates)."""
-        fit, step = self.fit, 1e-3 if self.definition == "mean" else delta.STEP
-        in_eta, in_others = delta.slopes(fit, self._by_row, point, step)
+        fit, centre = self.fit, None
+        if self.definition == "mean" or self.rows.offset.size > _MANY_ROWS:
+            centre = self.by_row / self.multiple if point is fit.point else self._by_row(point)
+        in_eta, in_others = delta.slopes(fit, self._by_row, point, centre)
         gradient = self._reduce(in_others)
         in_beta = self._reduce(in_eta[:, None] * self._central(self.rows.exog))
         gradient[:, fit.coordinates.fixed] = in_beta @ fit.coordinates.whiten

@@ -27,12 +27,10 @@ def heritability_of_means(fit: Fit, position: int, point: Floats) -> float:
     together = joint.spherical(together)
     errors = np.einsum("i,gij,j->", z, curvature.level_covariances()[position][recorded], z)
     errors -= together @ curvature.factor.solve(together) / term.n_recorded
-    x = np.dot(fit.coordinates.whiten.T, fit.design.exog.T)
-    sides = joint.spherical(system.to_effects(x * joint.weights))
-    solved = curvature.factor.solve(sides)
+    solved, information = joint.absorbed(fit)
     moves = system.split(solved)[position][:, recorded] @ (z @ curvature.factors[position])
     moves -= moves.mean(axis=1, keepdims=True)
-    errors += (moves * np.linalg.solve(x * joint.weights @ x.T - sides @ solved.T, moves)).sum()
+    errors += (moves * np.linalg.solve(information, moves)).sum()
     spread = term.n_recorded - 1.0
     if term.relationship:
         total = term.relationship.times(recorded[:, None].astype(float))[recorded].sum()

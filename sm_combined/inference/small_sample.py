@@ -51,7 +51,7 @@ def _root_slopes(fit: Fit) -> Floats:
 def _errors(equations: Equations, fixed: Floats, random: Floats) -> tuple[Floats, Floats]:
     """The error variance of each function, and its gradient."""
     system, curvature, root = equations.system, equations.curvature, equations.covariance_root
-    u_x = equations.of_design.u
+    u_x = equations.design_effects
     pulled = system.transform(random, curvature.factors)
     in_fixed = (fixed - pulled @ u_x.T) @ root.T @ root
     in_random = curvature.factor.solve(pulled) - in_fixed @ u_x

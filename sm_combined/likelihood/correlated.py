@@ -106,7 +106,7 @@ class CorrelatedEquations(Equations):
     def slopes(self, restricted: bool) -> Slopes:
         stack = self._stack(restricted)
         in_links = self._in_links(stack)
-        kept = self._term_slopes([form.sum(axis=0) for form in self._term_forms(stack)])
+        kept = self._term_slopes([form.sum(axis=0) for form in self._term_forms(stack.u)])
         absorbed = [part.collect(in_links) for part in self.absorption.parts.values()]
         in_noise = self.residual_moves @ in_links[self.absorption.layout.diagonal]
         return Slopes(in_noise, self._in_order(kept, absorbed))

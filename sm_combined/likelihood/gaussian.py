@@ -20,9 +20,11 @@ from scipy import sparse
 from sm_combined.arrays import Floats
 from sm_combined.families.base import Shapes
 from sm_combined.likelihood.base import Detail, Evaluation, Posterior, Setting, TermPosterior
-from sm_combined.likelihood.henderson import Equations, Slopes
+from sm_combined.likelihood.henderson import Equations, Slopes, UniformEquations
 from sm_combined.likelihood.sparse import SparseLikelihood
 from sm_combined.likelihood.system import Curvature, MixedSystem
+
+_MANY_COEFFICIENTS = 12
 
 
 class GaussianLikelihood(SparseLikelihood):
@@ -121,7 +123,7 @@ class GaussianLikelihood(SparseLikelihood):
         """As in Henderson's equations, the modes move with the fixed effects only."""
         system = self.system
         moves = np.zeros((evaluation.params.size, system.size))
-        moves[: len(self.x)] = -equations.of_design.u
+        moves[: len(self.x)] = -equations.design_effects
         modes, d_modes = (
             system.split(equations.effects(u)) for u in (equations.of_errors.u, moves)
         )
@@ -166,6 +168,20 @@ class EstimatedResiduals(GaussianLikelihood):
         if self.setting.design.submodels:
             return super()._cross_products(weights)
         return [weights[0] * blocks for blocks in self._unweighted]
+
+    @cached_property
+    def _design_products(self) -> tuple[Floats, Floats]:
+        return self.x @ self.x.T, self.system.to_effects(self.x)
+
+    def equations(self, params: Floats) -> Equations | None:
+        found = super().equations(params)
+        if found is None or self.setting.design.submodels or len(self.x) < _MANY_COEFFICIENTS:
+            return found
+        # Its differences lose the digits of a residual variance that is near zero.
+        if found.weights[0] * self.setting.unit**2 > 1e4:
+            return found
+        gram, sums = self._design_products
+        return UniformEquations(**vars(found), gram=gram, sums=sums)
 
 
 class PseudoResiduals(GaussianLikelihood):

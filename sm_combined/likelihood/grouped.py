@@ -150,6 +150,15 @@ class GroupedLikelihood(Likelihood):
             out.d_modes[:, :, groups] = motion.d_placement[:, :, 0]
         return True
 
+    def random_part(self, evaluation: Evaluation) -> Floats:
+        """What the modes add to each row's predictor."""
+        assert self._term is not None
+        term, factor = self._term, np.einsum("p,pij->ij", evaluation.params, self._d_factor)
+        effects = (term.covariance.whiten @ factor @ evaluation.modes).T
+        return np.einsum(
+            "ij,ij->i", term.design, effects[(np.cumsum(term.sizes > 0) - 1)[term.codes]]
+        )
+
     def posterior(self, evaluation: Evaluation) -> Posterior:
         term = self._term
         if term is None:

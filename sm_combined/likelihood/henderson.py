@@ -87,6 +87,11 @@ class Equations:
     def of_design(self) -> Solved:
         return self.solve(self.x)
 
+    @property
+    def design_effects(self) -> Floats:
+        """The u of `of_design`."""
+        return self.of_design.u
+
     @cached_property
     def information(self) -> Floats:
         """``X' V^-1 X``."""
@@ -105,15 +110,15 @@ class Equations:
         """``K Z' V^-1 y`` for each term."""
         return self.system.split(self.system.transform(solved.u, self._inverses))
 
-    def _term_forms(self, solved: Solved) -> list[Floats]:
+    def _term_forms(self, u: Floats) -> list[Floats]:
         system = self.system
-        related = system.transform(solved.u, self._inverses)
+        related = system.transform(u, self._inverses)
         pairs = zip(system.split(related), system.split(system.prior_times(related)), strict=True)
         return [left.swapaxes(-1, -2) @ right for left, right in pairs]
 
     def form_slopes(self, solved: Solved) -> Slopes:
         """For each ``a = V^-1 y`` of a stack, the derivatives of ``a' V a`` with a held still."""
-        return Slopes(solved.scaled**2 @ self.residual_moves.T, self._term_forms(solved))
+        return Slopes(solved.scaled**2 @ self.residual_moves.T, self._term_forms(solved.u))
 
     def _cross_in_system(self, solved: Solved, moves: list[Floats]) -> list[Floats]:
         pulled = self.system.split(self.system.to_effects(solved.scaled))
@@ -171,13 +176,18 @@ class Equations:
             deviance -= 2 * np.log(np.sqrt(2 * np.pi) * self.covariance_root.diagonal()).sum()
         return float(-deviance / 2)
 
+    def _design_slopes(self) -> Slopes:
+        """The derivatives of ``-log|X' V^-1 X|``."""
+        own = self.form_slopes(Solved(*(self.covariance_root @ x for x in self.of_design)))
+        return Slopes(own.in_residuals.sum(axis=0), [f.sum(axis=0) for f in own.in_covariances])
+
     def slopes(self, restricted: bool) -> Slopes:
         """The derivatives of `log_likelihood`."""
         in_residuals, forms = self.form_slopes(self.of_errors)
         if restricted:
-            fixed = self.form_slopes(Solved(*(self.covariance_root @ x for x in self.of_design)))
-            in_residuals += fixed.in_residuals.sum(axis=0)
-            forms = [a + b.sum(axis=0) for a, b in zip(forms, fixed.in_covariances, strict=True)]
+            fixed = self._design_slopes()
+            in_residuals += fixed.in_residuals
+            forms = [a + b for a, b in zip(forms, fixed.in_covariances, strict=True)]
         weights, curvature = self.weights, self.curvature
         in_residuals -= self.residual_moves @ (
             weights - weights**2 * curvature.row_variances(weights.size)
@@ -188,3 +198,36 @@ class Equations:
         parts = zip(forms, self.curvature.half_log_slopes(), self._inverses, strict=True)
         halves = [(form - slope @ inverse) / 4 for form, slope, inverse in parts]
         return [half + half.T for half in halves]
+
+
+@dataclass(frozen=True)
+class UniformEquations(Equations):
+    """With one residual variance, ``X'X`` and ``Z'X`` serve every evaluation.
+
+    That spares a pass over the rows for each pair of fixed effects, which matters when a factor has
+    hundreds of levels.
+    """
+
+    gram: Floats  # X'X
+    sums: Floats  # Z'X, with a row for each fixed effect
+
+    @cached_property
+    def _sides(self) -> Floats:
+        return self.weights[0] * self.system.transform(self.sums, self.curvature.factors)
+
+    @cached_property
+    def design_effects(self) -> Floats:
+        return self.curvature.factor.solve(self._sides)
+
+    @cached_property
+    def information(self) -> Floats:
+        product = self.weights[0] * self.gram - self._sides @ self.design_effects.T
+        return (product + product.T) / 2
+
+    def _design_slopes(self) -> Slopes:
+        """V is linear in the variances, so the slopes times those add up to the fixed effects."""
+        u, system = self.covariance_root @ self.design_effects, self.system
+        signed = system.transform(u, [np.diag(sign) for sign in self.curvature.signs])
+        left = len(u) - np.vdot(signed, system.prior_times(u))
+        in_residuals = left * self.weights[0] * self.residual_moves[:, 0]
+        return Slopes(in_residuals, [form.sum(axis=0) for form in self._term_forms(u)])

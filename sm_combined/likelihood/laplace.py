@@ -274,6 +274,10 @@ class SparseLaplace(SparseLikelihood):
             hessian += np.outer(miss, miss) / (miss @ step)  # the symmetric rank-one update
         return replace(found, hessian=hessian)
 
+    def random_part(self, evaluation: Evaluation) -> Floats:
+        """What the modes add to each row's predictor."""
+        return self._spread(self._freeze(evaluation.params), evaluation.modes)
+
     def posterior(self, evaluation: Evaluation) -> Posterior:
         params, system = evaluation.params, self.system
         at, summit = self._freeze(params), self._reach_summit(params, True, evaluation)

@@ -49,7 +49,8 @@ class ModelLikelihood(GenericLikelihoodModel):
             raise NotImplementedError("A fit by moments has no likelihood. Build the model afresh.")
         point = problem.coordinates.locate(params, _NEARLY_ZERO * derivatives)
         at_estimate = fit is not None and np.array_equal(params, fit.params)
-        if fit is not None and at_estimate and not (derivatives and fit.on_boundary.any()):
+        is_known = fit is not None and fit.optimum.state.is_exact and not fit.on_boundary.any()
+        if fit is not None and at_estimate and (is_known or not derivatives):
             return fit.point, fit.optimum.state.evaluation
         if point is None:
             return None

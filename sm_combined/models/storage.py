@@ -87,6 +87,7 @@ def describe_fit(fit: Fit, use_t: bool) -> dict[str, Any]:
         "cov_params": fit.cov_params,
         "llf": fit.llf,
         "point": fit.point,
+        "covariance": optimum.covariance,
         "held": ~optimum.free,
         "points": optimum.state.points,
         "fixed_points": optimum.rule.points,
@@ -109,13 +110,22 @@ def _resume(problem: Problem, rule: Rule, saved: dict[str, Any]) -> Fit:
     if saved["expansion"] is not None:
         problem = problem.linearised(rule.method, saved["expansion"], rule.nobound)
     coordinates, params, point = problem.coordinates, saved["params"], saved["point"]
-    # The point keeps digits that the reported scale can lose, but only the latter is promised.
+    # The point and its covariance keep digits that the reported scale can lose, and spare an exact
+    # Hessian. But only the reported scale is promised to keep its meaning.
+    covariance = saved.get("covariance")
     if not np.allclose(coordinates.reported(point), params, rtol=1e-6, atol=1e-12):
-        point = coordinates.point_of(params, "The saved params")
+        point, covariance = coordinates.point_of(params, "The saved params"), None
         point[saved["held"] & problem.finite] = 0
-    state = problem.state(point, saved["points"], exact=True)
+    state = problem.state(point, saved["points"], exact=covariance is None)
     peak = Peak(state, ~saved["held"], saved["integration_error"])
-    return Fit.of(problem, record(problem, rule, peak, saved["iterations"], saved["failure"]))
+    optimum = record(problem, rule, peak, saved["iterations"], saved["failure"])
+    if covariance is None:
+        return reported(Fit.of(problem, optimum), _reporting(saved))
+    return Fit.of(problem, replace(optimum, covariance=covariance))
+
+
+def _reporting(saved: dict[str, Any]) -> Reporting:
+    return Reporting(**saved.get("reporting", {}))
 
 
 def _rebuild_fit(problem: Problem, saved: dict[str, Any]) -> Fit:
@@ -128,7 +138,7 @@ def _rebuild_fit(problem: Problem, saved: dict[str, Any]) -> Fit:
         fit = _resume(problem, rule, saved)
     if fit.coordinates.names != saved["names"]:
         raise ValueError(f"The saved parameters {saved['names']} are not {fit.coordinates.names}.")
-    fit = reported(fit, Reporting(**saved.get("reporting", {})))
+    fit = replace(fit, reporting=_reporting(saved))
     return replace(fit, params=saved["params"], cov_params=saved["cov_params"], llf=saved["llf"])
 
 
