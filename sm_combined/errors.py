@@ -42,3 +42,9 @@ def listing(items: Iterable[object], total: int | None = None) -> str:
         for item in islice(items, _MOST_LISTED)
     ]
     return ", ".join(shown) + (f" and {total - len(shown)} more" if total > len(shown) else "")
+
+
+def choose(name: str, value: object, options: tuple[object, ...]) -> None:
+    """Refuse an argument that is not one of its options."""
+    if value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; not {value!r}.")

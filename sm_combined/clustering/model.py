@@ -23,8 +23,7 @@ from sm_combined.clustering.search import Choice, Method, choose_number, criteri
 from sm_combined.clustering.summary import empty_groups
 from sm_combined.clustering.traits import read_traits, read_weights
 from sm_combined.design.frame import as_frame
-from sm_combined.errors import DataError
-from sm_combined.results.prediction import choose
+from sm_combined.errors import DataError, choose
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

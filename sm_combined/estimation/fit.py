@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -201,13 +202,18 @@ class Fit:
             return quasi_posterior(self.problem, self.point)
         return self.problem.likelihood.posterior(self.optimum.state.evaluation)
 
+    def random_part(self, rows: Rows, terms: Iterable[int]) -> Floats:
+        """What these terms' effects, at their modes, add to each row's predictor."""
+        total, marginal = np.zeros(rows.offset.size), MarginalForm(self.problem, self.point, rows)
+        for t in terms:
+            span, modes = self.coordinates.spans[t], self.posterior.terms[t].modes
+            if marginal.is_needed(t):
+                total += marginal.modes(t)
+            elif self.point[span.at].any():  # without a variance, the modes are rounding
+                effects = modes @ span.term.covariance.whiten.T
+                total += np.einsum("ij,ij->i", rows.designs[t], effects[rows.codes[t]])
+        return total
+
     def conditional_part(self, rows: Rows) -> Floats:
         """The predictor with each group's effects at their modes."""
-        eta, marginal = self.fixed_part(rows), MarginalForm(self.problem, self.point, rows)
-        for t, term in enumerate(self.design.terms):
-            if marginal.is_needed(t):
-                eta += marginal.modes(t)
-                continue
-            effects = self.posterior.terms[t].modes @ term.covariance.whiten.T
-            eta += np.einsum("ij,ij->i", rows.designs[t], effects[rows.codes[t]])
-        return eta
+        return self.fixed_part(rows) + self.random_part(rows, range(len(self.design.terms)))

@@ -156,6 +156,7 @@ class Family(ABC, Generic[R]):
     #: The heritabilities that suit the family; the first is the default.
     definitions: ClassVar[tuple[str, ...]] = DEFINITIONS
     mixing: ClassVar[str] = "Gamma"  # the distribution of the overdispersion effect
+    is_time: ClassVar[bool] = False  # a larger predictor is then a smaller outcome
     is_discrete: ClassVar[bool] = False
     quiet_rows: ClassVar[str]  # what rows with a drift of -1 have in common
 

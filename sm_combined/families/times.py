@@ -195,6 +195,7 @@ class Exponential(LogLinkFamily[Times]):
     """Times with a constant hazard given the random effects."""
 
     name = "Exponential"
+    is_time = True
     quiet_rows = "no events"
 
     def shape_covariate(self, response: Times) -> Floats:

@@ -158,7 +158,10 @@ def _with_correlation(fit: Fit, position: int) -> tuple[Problem, Floats]:
 
 
 def _profile_limits(fit: Fit, position: int, alpha: float) -> Floats:
-    """Where the likelihood, at its best for each correlation of two traits, has fallen enough."""
+    """Where the likelihood, at its best for each correlation of two traits, has fallen enough.
+
+    The general profile cannot follow a correlation to where a variance is zero, so here it is held.
+    """
     span = fit.coordinates.spans[position]
     matrix = span.term.covariance.matrix(fit.point[span.at])
     if not matrix.diagonal().all():

@@ -65,15 +65,7 @@ class RowEstimate:
     @cached_property
     def effects(self) -> Floats:
         """The part of each predictor that the known terms give."""
-        total = np.zeros(self.rows.offset.size)
-        for t in self.known:
-            if self._marginal.is_needed(t):
-                total += self._marginal.modes(t)
-                continue
-            modes = self.fit.posterior.terms[t].modes[self.rows.codes[t]]
-            if self.fit.point[self.fit.coordinates.spans[t].at].any():  # else they are rounding
-                total += np.einsum("ij,ij->i", self._columns(t), modes)
-        return total
+        return self.fit.random_part(self.rows, self.known)
 
     def at(self, point: Floats, shift: float = 0.0) -> Floats:
         """The values at a point, with the modes held still."""

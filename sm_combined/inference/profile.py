@@ -151,7 +151,10 @@ class Walk:
         return self.stations[-1]
 
     def reach(self, root: float, tolerance: float = 2e-3) -> float:
-        """The g at which the root of the deviance has this size, or the end of the range."""
+        """The g at which the root of the deviance has this size, or the end of the range.
+
+        NaN if the search does not settle, as it may not where g has no value.
+        """
         side, origin = self._side, self.stations[0]
 
         def far(station: Station) -> float:
@@ -181,7 +184,12 @@ class Walk:
                 return (
                     self._end if room - far(found) < 10 * slack else found.value
                 )  # g goes no further
-        return self._end if outer is None else outer.value
+        return self._end if outer is None else np.nan
+
+    def _is_level(self, station: Station) -> bool:
+        """Whether g itself goes no further. Otherwise a climb that stalls has met a singularity."""
+        slopes = self._target.at(station.point)[1] * self._fit.coordinates.scale(station.point)
+        return bool(abs(slopes).max() * self.stations[0].rise < 10)
 
     def at(self, value: float) -> float:
         """The root of the deviance at this g; NaN if the likelihood has no maximum there."""

@@ -9,12 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from sm_combined.design.formula_input import FormulaInput, gather, with_groups
+from sm_combined.errors import choose
 from sm_combined.families.base import Family
 from sm_combined.families.counts import Poisson
 from sm_combined.families.gaussian import Gaussian
 from sm_combined.families.links import LINKS
 from sm_combined.families.proportions import Binomial
-from sm_combined.results.prediction import choose
 
 
 def callers_names(eval_env: Any) -> Mapping[str, Any]:

@@ -15,7 +15,7 @@ from sm_combined.arrays import Floats
 from sm_combined.design.from_arrays import array_design
 from sm_combined.design.from_formula import formula_design
 from sm_combined.design.identifiability import require_identified
-from sm_combined.errors import DataError, IntegrationWarning
+from sm_combined.errors import DataError, IntegrationWarning, choose
 from sm_combined.estimation.fit import Fit, Reporting
 from sm_combined.estimation.methods import METHODS, MOST_STEPS, estimate, rule_for
 from sm_combined.estimation.optimisers import OPTIMISERS, run_optimiser
@@ -27,7 +27,6 @@ from sm_combined.inference.reporting import read_reporting, reported
 from sm_combined.models import storage
 from sm_combined.models.arguments import family_of, formula_source
 from sm_combined.models.likelihood import ModelLikelihood, as_vector
-from sm_combined.results.prediction import choose
 from sm_combined.results.results import CombinedResults, CombinedResultsWrapper
 from sm_combined.results.summary import integration_shortfall
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from sm_combined.covariance.processes import Process
+from sm_combined.errors import choose
 from sm_combined.estimation.optimisers import OPTIMISERS
 from sm_combined.estimation.points import Rule
 from sm_combined.families.base import Family
 from sm_combined.families.gaussian import Gaussian
 from sm_combined.models.base import MOST_STEPS, CombinedModel
 from sm_combined.results.linear import LinearMixedResults
-from sm_combined.results.prediction import choose
 from sm_combined.results.results import CombinedResultsWrapper
 
 

@@ -11,12 +11,11 @@ from statsmodels.genmod import families
 from statsmodels.genmod.generalized_linear_model import GLM
 from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparationWarning
 
-from sm_combined.errors import DataError, FormulaError
+from sm_combined.errors import DataError, FormulaError, choose
 from sm_combined.estimation.convergence import diagnose_separation
 from sm_combined.models.base import CombinedModel
 from sm_combined.models.counts import PoissonGammaNormal
 from sm_combined.models.proportions import BinomialBetaNormal
-from sm_combined.results.prediction import choose
 from sm_combined.results.quasi import QuasiResults
 
 _OPTIONS = {"link", "offset", "exposure", "subset", "missing", "eval_env"}

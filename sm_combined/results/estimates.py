@@ -79,7 +79,7 @@ class Estimates(WaldResults):
     @property
     def weibull_shape(self) -> float:
         """The power of time in the cumulative hazard; 1 for the exponential."""
-        if not hasattr(self._fit.family, "survival"):
+        if not self._fit.family.is_time:
             raise AttributeError("Only models of times have a Weibull shape.")
         return self._fit.shapes.r
 

@@ -11,20 +11,13 @@ import pandas as pd
 from sm_combined.arrays import Floats
 from sm_combined.design.design import NewData, Rows
 from sm_combined.design.from_arrays import matrix_rows
-from sm_combined.errors import NotEstimableError
+from sm_combined.errors import NotEstimableError, choose
 from sm_combined.inference.diagnostics import quantile_residuals
 from sm_combined.inference.prediction import RowEstimate
 from sm_combined.inference.replicates import require_simulable, simulate
 from sm_combined.results import prediction
 from sm_combined.results.means import Means
-from sm_combined.results.prediction import (
-    EFFECTS,
-    SUBMODELS,
-    Prediction,
-    Terms,
-    choose,
-    on_all_rows,
-)
+from sm_combined.results.prediction import EFFECTS, SUBMODELS, Prediction, Terms, on_all_rows
 
 
 class Forecasts(Means):
@@ -184,7 +177,7 @@ class Forecasts(Means):
         self, exog: Any, transform: bool, which: str, terms: Terms, arguments: Any, trials: Any
     ) -> Rows:
         needed: tuple[str, ...] = () if which == "linear" else SUBMODELS
-        if which == "mean" and not hasattr(self._fit.family, "survival"):
+        if which == "mean" and not self._fit.family.is_time:
             needed = ("inflation",)  # only the mean of a time depends on the dispersion
         spreads_matter = which == "variance" or not self._fit.problem.is_gaussian
         new = NewData(

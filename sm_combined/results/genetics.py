@@ -13,7 +13,7 @@ import pandas as pd
 from sm_combined.design.columns import name_rows
 from sm_combined.design.design import NewData, Rows
 from sm_combined.design.frame import as_frame
-from sm_combined.errors import DataError, listing
+from sm_combined.errors import DataError, choose, listing
 from sm_combined.families.base import DEFINITIONS
 from sm_combined.inference.heritability import (
     FAMILY_MULTIPLES,
@@ -26,7 +26,7 @@ from sm_combined.inference.heritability import (
 from sm_combined.labels import plain_label
 from sm_combined.results.bootstrap import Bootstrap
 from sm_combined.results.forecasts import Forecasts
-from sm_combined.results.prediction import SUBMODELS, choose
+from sm_combined.results.prediction import SUBMODELS
 from sm_combined.results.ratio import Ratio
 
 

@@ -10,14 +10,13 @@ import pandas as pd
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.design.grid import Grid
-from sm_combined.errors import listing
+from sm_combined.errors import choose, listing
 from sm_combined.inference import delta
 from sm_combined.inference.degrees import Degrees
 from sm_combined.inference.limits import critical_value
 from sm_combined.inference.multiplicity import ADJUSTMENTS, adjusted, letters
 from sm_combined.inference.prediction import RowEstimate, limits_on_scale
 from sm_combined.labels import match_labels
-from sm_combined.results.prediction import choose
 from sm_combined.results.statements import Statements
 from sm_combined.results.tables import wald_table
 
@@ -87,7 +86,7 @@ class _Cells:
     def letters(self, adjust: str, alpha: float) -> list[str]:
         """The letter "a" goes to the largest mean of the response."""
         found = np.full(self.estimate.size, "a", object)
-        falls = hasattr(self.fit.family, "survival")  # a larger hazard is a shorter time
+        falls = self.fit.family.is_time
         for cells in (cells for cells in self.families if cells.size > 1):
             cells = cells[np.argsort(self.estimate[cells] * (1 if falls else -1), kind="stable")]
             pairs, alike = np.triu_indices(cells.size, 1), np.eye(cells.size, dtype=bool)

@@ -12,7 +12,7 @@ from scipy import special
 from sm_combined.design.columns import Labels, as_labels
 from sm_combined.design.design import NewData
 from sm_combined.design.frame import column_of, per_row
-from sm_combined.errors import NotEstimableError
+from sm_combined.errors import NotEstimableError, choose
 from sm_combined.estimation.fit import Fit
 from sm_combined.families.censoring import empirical_survival
 from sm_combined.families.times import Times
@@ -21,7 +21,7 @@ from sm_combined.inference.limits import critical_value
 from sm_combined.inference.replicates import simulate
 from sm_combined.labels import plain_label
 from sm_combined.plotting import axes, literal
-from sm_combined.results.prediction import SUBMODELS, choose, predict, row_estimate
+from sm_combined.results.prediction import SUBMODELS, predict, row_estimate
 from sm_combined.results.profile import Profile
 from sm_combined.results.selection import Selection
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from sm_combined.arrays import Floats
 from sm_combined.design.design import Rows
-from sm_combined.errors import NotEstimableError
+from sm_combined.errors import NotEstimableError, choose
 from sm_combined.estimation.fit import Fit
 from sm_combined.families.times import Exponential
 from sm_combined.inference.limits import critical_value
@@ -20,12 +20,6 @@ from sm_combined.inference.prediction import Quantity, RowEstimate, limits_on_sc
 EFFECTS = ("conditional", "typical", "population")
 SUBMODELS = ("dispersion", "inflation")
 QUANTITIES = ("mean", "linear", "variance", "survival", "quantile")
-
-
-def choose(name: str, value: object, options: tuple[object, ...]) -> None:
-    """Refuse an argument that is not one of its options."""
-    if value not in options:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}; not {value!r}.")
 
 
 def _grid(which: str, times: Any, q: Any) -> tuple[Any, Floats]:

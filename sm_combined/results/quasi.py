@@ -14,12 +14,12 @@ from statsmodels.iolib.smpickle import save_pickle
 
 from sm_combined.design.design import Design, NewData
 from sm_combined.design.formula import factors_of
-from sm_combined.errors import NotEstimableError
+from sm_combined.errors import NotEstimableError, choose
 from sm_combined.estimation.fit import Fit, Reporting
 from sm_combined.estimation.methods import MOST_STEPS, estimate
 from sm_combined.estimation.points import Rule
 from sm_combined.inference.dropping import droppable
-from sm_combined.results.prediction import choose, on_all_rows
+from sm_combined.results.prediction import on_all_rows
 from sm_combined.results.summary import coefficient_panel
 from sm_combined.results.tables import ratio_table, wald_table
 from sm_combined.results.text import Panel, Report, number, probability

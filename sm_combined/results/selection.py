@@ -11,7 +11,7 @@ import pandas as pd
 
 from sm_combined.arrays import Floats
 from sm_combined.design.design import Rows
-from sm_combined.errors import DataError, NotEstimableError, listing
+from sm_combined.errors import DataError, NotEstimableError, choose, listing
 from sm_combined.inference.conditional import conditional_variances
 from sm_combined.inference.diagnostics import normal_scores
 from sm_combined.inference.effects import reliability
@@ -19,7 +19,7 @@ from sm_combined.inference.heritability import genetic_terms
 from sm_combined.inference.prediction import RowEstimate
 from sm_combined.labels import match_labels
 from sm_combined.results.genetics import Genetics
-from sm_combined.results.prediction import Prediction, choose, row_estimate
+from sm_combined.results.prediction import Prediction, row_estimate
 
 
 def _for_each_level(rows: Rows, position: int, levels: pd.Index) -> Rows:
@@ -60,7 +60,7 @@ class Selection(Genetics):
     def _merit(self, values: RowEstimate, best: str, which: str) -> Floats:
         """The effects, with the sign that makes the best one largest."""
         choose("best", best, ("high", "low"))
-        falls = hasattr(self._fit.family, "survival") and which != "linear"
+        falls = self._fit.family.is_time and which != "linear"
         return values.effects * (1 if falls == (best == "low") else -1)
 
     def _effect_errors(self, values: RowEstimate, covariance: Floats | None = None) -> Floats:

@@ -51,8 +51,8 @@ def _overview(fit: Fit, response: str, df_method: str) -> Panel:
         fit.problem.criterion == "reml",
     )
     left = {"Dep. Variable": response, "Model": fit.code, "Method": "REML" if restricted else "ML"}
-    if hasattr(fit.family, "link"):
-        left["Link"] = fit.family.link
+    if design.response.trials is not None:
+        left["Link"] = fit.family.mean_scale
     has_likelihood = fit.optimum.rule.has_likelihood
     if not has_likelihood or not fit.problem.is_gaussian:
         left["Integration" if has_likelihood else "Method"] = method_name(fit)

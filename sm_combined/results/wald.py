@@ -14,12 +14,11 @@ from statsmodels.stats.contrast import MultiCompResult, WaldTestResults, t_test_
 
 from sm_combined.arrays import Bools, Floats
 from sm_combined.design.hypotheses import factor_coding
-from sm_combined.errors import NotEstimableError, listing
+from sm_combined.errors import NotEstimableError, choose, listing
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.degrees import Degrees
 from sm_combined.inference.limits import parameter_limits, two_sided_p
 from sm_combined.inference.wald import independent_rows
-from sm_combined.results.prediction import choose
 from sm_combined.results.profile import profile_limits
 from sm_combined.results.summary import method_name
 

@@ -1,0 +1,102 @@
+"""Time the statements, the bootstrap and many fits, each beside what it should beat.
+
+    python benchmarks/workflow.py [--seed 2]
+
+The data are synthetic. Everything is on one thread, but for the rows that say otherwise.
+"""
+
+import peers  # first, because it limits the thread pools before NumPy loads
+
+# isort: split
+import argparse
+import os
+import time
+
+import numpy as np
+from workloads import make
+
+from sm_combined import PoissonGammaNormal, fit_many
+
+
+def seconds(call, repeats=1):
+    found = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        call()
+        found.append(time.perf_counter() - start)
+    return float(np.median(found))
+
+
+def row(job, own, beside, other):
+    print(f"| {job} | {own:.3g} | {beside} | {other:.3g} | {other / own:.1f}x |", flush=True)
+
+
+def statements(seed):
+    workload = make("counts_100k", seed)
+    model = PoissonGammaNormal(workload.formula, workload.data)
+    res, fitting = (
+        model.fit(),
+        seconds(lambda: PoissonGammaNormal(workload.formula, workload.data).fit(), 5),
+    )
+    calls = {
+        "estimate": lambda: res.estimate("exp(x1) / gamma_variance"),
+        "contrast": lambda: res.contrast("x1 = x2 = x3"),
+        "type3": res.type3,
+        "lsmeans": lambda: res.lsmeans("diet", effects="population", letters=True),
+        "pairwise": lambda: res.pairwise("diet:sex"),
+        "get_prediction": lambda: res.get_prediction().summary_frame(),
+        "wald_test_terms": res.wald_test_terms,
+        "between-within df": lambda: res.fixed_effects(df="between-within"),
+        "containment df": lambda: res.fixed_effects(df="containment"),
+    }
+    times = {name: seconds(call, 3) for name, call in calls.items()}
+    slowest = max(times, key=times.get)
+    row(f"The slowest statement on counts_100k: {slowest}", times[slowest], "The fit", fitting)
+    del os.environ["OMP_NUM_THREADS"]
+    threaded = seconds(lambda: PoissonGammaNormal(workload.formula, workload.data).fit(), 5)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    row("counts_100k on all cores", threaded, "One thread", fitting)
+
+
+def refits(seed):
+    workload = make("trial", seed)
+    res = PoissonGammaNormal(workload.formula, workload.data).fit()
+
+    def bootstrap(count, n_jobs=1):
+        return seconds(lambda: res.bootstrap(count, seed=1, n_jobs=n_jobs, progress=False))
+
+    peer = 400 * peers.run("glmm", workload, "quad", 101)["seconds"]
+    row("1,000 bootstrap refits of trial", bootstrap(1000), "400 fits by glmm's quadrature", peer)
+    row(
+        "6,000 refits by two workers, with their start",
+        bootstrap(6000, 2),
+        "One worker",
+        bootstrap(6000),
+    )
+
+
+def traits(seed):
+    workload, rng = make("trial", seed), np.random.default_rng(seed)
+    res = PoissonGammaNormal(workload.formula, workload.data).fit()
+    counts = res.simulate(1000, seed).add_prefix("t")
+    data = workload.data.join(counts).assign(block=rng.permutation(np.arange(len(counts)) % 10))
+    right = "~ C(block) + (1|genotype)"
+
+    def separately():
+        for trait in counts:
+            fit = PoissonGammaNormal(trait + right, data).fit()
+            fit.heritability().to_frame(), fit.params, fit.bse
+
+    together = seconds(
+        lambda: fit_many(PoissonGammaNormal, right, data, list(counts), progress=False)
+    )
+    row("fit_many of 1,000 traits", together, "1,000 separate calls", seconds(separately))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seed", type=int, default=2)
+    seed = parser.parse_args().seed
+    print("| Job | Seconds | Beside | Seconds | Ratio |\n|---|---|---|---|---|")
+    for part in (statements, refits, traits):
+        part(seed)
