@@ -145,6 +145,7 @@ PYTHON_PEERS: dict[str, Callable[[Workload, str, int], Result]] = {
     "mixedlm": fit_mixedlm,
 }
 R_PEERS = ("glmmTMB", "lme4")
+R_SECONDS = 25  # then R is stopped; a second or two of that is its start
 LAPLACE_ONLY = ("glmmTMB", "gpboost")
 
 
@@ -172,7 +173,9 @@ def time_r(peer: str, workload: Workload, nodes: int, repeats: int) -> Result:
         workload.data.to_csv(csv, index=False)
         arguments = [HERE / "fit.R", peer, csv, workload.formula, family, nodes, repeats]
         command = [os.environ.get("RSCRIPT", "Rscript"), *map(str, arguments)]
-        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+        output = subprocess.run(
+            command, check=True, capture_output=True, text=True, timeout=R_SECONDS
+        ).stdout
     return json.loads(output.splitlines()[-1])
 
 

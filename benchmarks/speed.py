@@ -37,25 +37,28 @@ def ours(workload, method="auto", scale=1.0):
     return Run("sm_combined", workload, method, scale)
 
 
-# Our run, the run beside it, and the least that the second's time over the first's should be.
-ROWS = [
-    (ours("counts_100k"), Run("glmm", "counts_100k", "quad"), 20),
-    (ours("counts_100k"), Run("gpboost", "counts_100k", "laplace"), 3),
-    (ours("poisson_100k"), Run("glmm", "poisson_100k", "laplace"), 4),
-    (ours("binomial_50k"), Run("glmm", "binomial_50k", "quad"), 5),
-    (ours("binomial_50k", "laplace"), Run("glmm", "binomial_50k", "laplace"), 2),
-    (ours("trial"), Run("glmm", "trial", "quad"), 2),
-    (ours("slopes_50k", "laplace"), Run("glmm", "slopes_50k", "laplace"), 4),
-    (ours("survival_100k"), ours("counts_100k"), 1 / 2.5),
-    (ours("counts_1m"), ours("counts_100k"), 1 / 13),
-    (ours("crossed_50k", "laplace"), Run("gpboost", "crossed_50k", "laplace"), 5),
-    (ours("crossed_50k"), Run("gpboost", "crossed_50k", "laplace"), 5),
-    (ours("lmm_crossed_100k"), Run("glmm", "lmm_crossed_100k", "reml"), 3),
-    (ours("animal_20k", "laplace"), Run("gpboost", "counts_100k", "laplace"), 1 / 3),
-    (ours("animal_20k"), Run("gpboost", "counts_100k", "laplace"), 1 / 3),
-    (ours("maize", "pql"), ours("maize"), 1 / 10),
-    (ours("counts_100k", "pql"), ours("counts_100k", "pql", 0.1), 1 / 13),
-    (ours("counts_100k", "moments"), ours("counts_100k", "moments", 0.1), 1 / 13),
+PEERS = ("glmm", "gpboost", "lme4", "glmmTMB")
+# Each workload at each approximation. Our "quad" adds points until the integral is exact.
+RACES = [
+    *(
+        (name, method)
+        for name in ("trial", "counts_100k", "poisson_100k", "binomial_50k")
+        for method in ("quad", "laplace")
+    ),
+    ("slopes_50k", "laplace"),
+    ("crossed_50k", "laplace"),
+    ("lmm_crossed_100k", "reml"),
+]
+# Our run, and another to set it beside, where no peer fits the model by that method.
+SCALINGS = [
+    (ours("survival_100k"), ours("counts_100k", "quad")),
+    (ours("counts_1m"), ours("counts_100k", "quad")),
+    (ours("crossed_50k"), ours("crossed_50k", "laplace")),
+    (ours("animal_20k", "laplace"), ours("counts_100k", "quad")),
+    (ours("animal_20k"), ours("animal_20k", "laplace")),
+    (ours("maize", "pql"), ours("maize")),
+    (ours("counts_100k", "pql"), ours("counts_100k", "pql", 0.1)),
+    (ours("counts_100k", "moments"), ours("counts_100k", "moments", 0.1)),
 ]
 # A workload, its scale and the method.
 MEMORY_ROWS = [("counts_1m", 1, "auto"), ("animal_20k", 5, "laplace")]
@@ -86,7 +89,7 @@ def fit(workload, method):
     if workload.pedigree is not None:
         options["relationships"] = {"animal": sm_combined.Pedigree(workload.pedigree)}
     model = getattr(sm_combined, workload.model)(workload.formula, workload.data, **options)
-    result = model.fit(method=method, nobound=method == "pql")
+    result = model.fit(method="auto" if method == "reml" else method, nobound=method == "pql")
     assert result.converged
     assert result.bse_fe.notna().all()
     return result.llf
@@ -105,7 +108,8 @@ def measure(run, seed):
     workload = data_for(run.workload, seed, run.scale)
     repeats = 101 if len(workload.data) < 5000 else 7
     if run.program != "sm_combined":
-        result = peers.run(run.program, workload, run.method, max(3, repeats // 2))
+        repeats = 1 + 4 * (repeats > 7) if run.program in peers.R_PEERS else max(3, repeats // 2)
+        result = peers.run(run.program, workload, run.method, repeats)
         return result["seconds"], result["llf"]
     fit(data_for(run.workload, seed + 1, 0.1), run.method)  # loads the compiled code
     seconds = []
@@ -122,26 +126,40 @@ def in_new_process(code, **environment):
     return output.strip()
 
 
+def race(workload, method, seed):
+    """A peer counts as correct if its log-likelihood is within 0.01 of ours."""
+    (own, llf), cells, correct = measure(ours(workload, method), seed), [], []
+    for peer in PEERS:
+        try:
+            seconds, other = measure(Run(peer, workload, method), seed)
+        except (peers.Unsupported, subprocess.TimeoutExpired) as reason:
+            cells.append("" if isinstance(reason, peers.Unsupported) else "over 20")
+            continue
+        correct += [seconds] * (abs(other - llf) < 0.01)
+        cells.append(f"{seconds:.3g}" + f" ({other - llf:+.2f})" * (abs(other - llf) >= 0.01))
+    ratio = min(correct, default=float("nan")) / own
+    verdict = f"{ratio:.1f}x" + " (under 2x)" * (ratio < 2)
+    return f"| {workload} | {method} | {own:.3g} | {' | '.join(cells)} | {verdict} |"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression on workloads")
     parser.add_argument("--seed", type=int, default=1)
     args = parser.parse_args()
-    print("| Workload | Method | Seconds | Beside | Seconds | Ratio | Target | Ours less its llf |")
-    print("|---|---|---|---|---|---|---|---|")
-    for first, second, target in ROWS:
-        if not re.search(args.pattern, first.workload):
-            continue
-        (own, llf), (other, other_llf) = measure(first, args.seed), measure(second, args.seed)
-        verdict = "" if other / own >= target else " (missed)"
-        if first.workload == second.workload and first.program != second.program:
-            beside = f"{second.program}, {second.method}"
-            end = f"{other / own:.1f}x faster | {target}x{verdict} | {llf - other_llf:.4f}"
-        else:
-            beside = f"{second.program}, {second.method}, {second.workload}"
-            beside += f" at scale {second.scale}" * (second.scale != 1)
-            end = f"{own / other:.1f}x its time | {1 / target:.3g}x{verdict} | "
-        print(f"| {first.workload} | {first.method} | {own:.3g} | {beside} | {other:.3g} | {end} |")
+    print(f"| Workload | Method | Ours | {' | '.join(PEERS)} | Over the fastest correct peer |")
+    print("|---" * (len(PEERS) + 4) + "|")
+    for workload, method in RACES:
+        if re.search(args.pattern, workload):
+            print(race(workload, method, args.seed), flush=True)
+    print("\n| Workload | Method | Seconds | Beside | Times its time |\n|---|---|---|---|---|")
+    for first, second in SCALINGS:
+        if re.search(args.pattern, first.workload):
+            own, other = measure(first, args.seed)[0], measure(second, args.seed)[0]
+            beside = f"{second.workload}, {second.method}" + ", a tenth" * (second.scale != 1)
+            print(
+                f"| {first.workload} | {first.method} | {own:.3g} | {beside} | {own / other:.1f} |"
+            )
     for workload, scale, method in MEMORY_ROWS:
         if re.search(args.pattern, workload):
             code = PEAK_MEMORY.format(workload=workload, seed=args.seed, scale=scale, method=method)

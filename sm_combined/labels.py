@@ -16,8 +16,8 @@ _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 
 
 def clean_text(label: str) -> str:
-    """Without what cannot be seen: outer spaces, and the two ways to encode an accent."""
-    return unicodedata.normalize("NFC", label.strip())
+    """Without what cannot be seen: the kind and number of spaces, and how accents are encoded."""
+    return unicodedata.normalize("NFC", " ".join(label.split()))
 
 
 def plain_label(label: Any) -> Any:

@@ -74,7 +74,9 @@ CLEAN = {
     "a trailing space": lambda: read(
         csv().replace("Côte,", "Côte ,", 9).replace("a 3,", "a 3 ,", 4)
     ),
-    "a no-break space": lambda: read(csv().replace("Nord,", "Nord\xa0,", 9)),
+    "a no-break space": lambda: read(
+        csv().replace("Nord,", "Nord\xa0,", 9).replace("a 4", "a\xa04", 3)
+    ),
     "accents as two characters": lambda: read(csv().replace("Línea", "Li\u0301nea", 50)),
     "a count read as text": lambda: read(csv(), dtype={"no. of pods": str}),
     "SAS's dots, declared": lambda: read(csv() + "Línea 1,Nord,2,.,True\n", na_values="."),
@@ -174,3 +176,8 @@ def test_labels_stay_text_and_are_never_run(tmp_path):
     res.type3(), res.covtest(), res.wald_test_terms(), res.t_test_pairwise("Région")
     fit_many(PoissonGammaNormal, "~ 1", data.rename(columns={"y": code}), [code], by="Région")
     assert not (tmp_path / "ran").exists()
+
+
+def test_blank_rows_are_no_accessions():
+    tables = table(), read(csv() + ",,,,\n" * 2)
+    assert_allclose(*(WardMLM(data, ["dose (mg)"], ["Région"]).fit(2).llf for data in tables))

@@ -10,7 +10,14 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from sm_combined import CombinedResults, PoissonGammaNormal, WeibullGammaNormal, datasets
+from sm_combined import (
+    CombinedResults,
+    LinearMixed,
+    PoissonGammaNormal,
+    WeibullGammaNormal,
+    datasets,
+)
+from sm_combined.clustering import WardMLM
 
 FORMULA = "y ~ center(x) + np.sqrt(n) + f + (x|g)"
 
@@ -72,4 +79,29 @@ def test_a_loaded_fit_has_the_same_errors_everywhere(trial, random):
     assert_allclose(again.icc().se, res.icc().se)
     assert_allclose(
         again.model.hessian(res.params), res.model.hessian(res.params), rtol=1e-2, atol=0.05
+    )
+
+
+def fits_with_options():
+    trial = datasets.load_field_trial()[::3]
+    counts = PoissonGammaNormal("pods ~ site + (1|genotype)", trial, exposure="plants")
+    visits = LinearMixed("sqrt(seizures) ~ ar1(visit|patient)", datasets.load_epilepsy())
+    groups = WardMLM(trial, ["pods", "branches"], ["site"], weights={"site": 0.2})
+    return [counts.fit(cov_type="sandwich", df="between-within"), visits.fit(df="kr"), groups.fit()]
+
+
+def test_files_of_format_1_with_options_trajectories_and_groups_open():
+    # Never regenerate this file either.
+    saved = (Path(__file__).parent / "saved" / "format_1_options.pickle").read_bytes()
+    words = {arg for _, arg, _ in pickletools.genops(saved) if isinstance(arg, str)}
+    assert all(
+        word.endswith(".storage") for word in words if word.startswith(("sm_comb", "pandas"))
+    )
+    (*fits, groups), (*fresh, regrouped) = pickle.loads(saved), fits_with_options()
+    for res, expected in zip(fits, fresh, strict=True):
+        assert_allclose(res.fixed_effects(), expected.fixed_effects(), rtol=1e-3, atol=1e-9)
+        assert_allclose(res.blups().se, expected.blups().se, rtol=1e-3)
+    assert groups.labels.tolist() == regrouped.labels.tolist()
+    assert_allclose(
+        groups.predict(datasets.load_field_trial()), regrouped.predict(datasets.load_field_trial())
     )

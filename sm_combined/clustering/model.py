@@ -15,7 +15,7 @@ from scipy.spatial.distance import squareform
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from sm_combined.arrays import Floats
-from sm_combined.clustering import plots, tree
+from sm_combined.clustering import plots, storage, tree
 from sm_combined.clustering.comparison import CovarianceComparison
 from sm_combined.clustering.mixture import GroupError, Sample
 from sm_combined.clustering.results import WardMLMResults
@@ -119,6 +119,18 @@ class WardMLM:
             )
         self._sample = Sample.of(traits)
         self._gower = tree.Gower.of(traits, read_weights(weights, traits.names))
+        names = [*traits.continuous, *traits.categorical]
+        self._inputs = {
+            "data": data[names].copy(),
+            "continuous": traits.continuous,
+            "categorical": traits.categorical,
+            "weights": None if weights is None else dict(weights),
+            "missing": missing,
+            "max_accessions": max_accessions,
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return storage.reduce(self)
 
     @cached_property
     def _tree(self) -> Floats:

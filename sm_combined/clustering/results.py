@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats, Ints
-from sm_combined.clustering import plots, separation
+from sm_combined.clustering import plots, separation, storage
 from sm_combined.clustering.core import ALLOCATIONS, SELECTIONS, draw_core
 from sm_combined.clustering.mixture import Maximum, frequencies, posterior, reordered
 from sm_combined.clustering.partitions import agreement, renumber_like
@@ -56,6 +56,7 @@ class WardMLMResults:
 
     def __init__(self, model: Any, maximum: Maximum, method: Method, choice: Choice | None) -> None:
         self.model, self.nobs, self._choice = model, model.nobs, choice
+        self._records = {"maximum": maximum, "method": method, "choice": choice}
         self.covariance, self.start = method.covariance, method.start
         self.converged, self.n_iter = maximum.converged, maximum.steps
         self._sample = sample = model._sample
@@ -76,6 +77,9 @@ class WardMLMResults:
         self.llf, self.n_parameters = mixture.llf, sample.count_parameters(g, method.pooled)
         self.aic = -2 * self.llf + 2 * self.n_parameters
         self.bic = -2 * self.llf + float(np.log(self.nobs)) * self.n_parameters
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return storage.reduce(self.model, **self._records)
 
     def _by_accession(self, labels: Ints) -> pd.Series:
         return pd.Series(labels, self._traits.index, name="group", copy=True)

@@ -172,7 +172,15 @@ def read_traits(data: pd.DataFrame, continuous: Any, categorical: Any, drop: boo
     if twice := [name for name, count in Counter(continuous + categorical).items() if count > 1]:
         raise DataError(f"Each trait can be listed once, but {listing(twice)} is repeated.")
     advice = "Fill the gaps, leave the trait out, or pass missing='drop' to leave those rows out."
-    kept, values, labels = _complete_rows(data, continuous, categorical, None if drop else advice)
+    # A spreadsheet's blank rows are no accessions, unless the index names them.
+    kept = ~(
+        data.isna().all(axis=1)
+        & (data.index.to_frame().isna().all(axis=1) | isinstance(data.index, pd.RangeIndex))
+    ).to_numpy()
+    complete, values, labels = _complete_rows(
+        data[kept], continuous, categorical, None if drop else advice
+    )
+    kept[kept] = complete
     index, levels = data.index[kept], [column.levels for column in labels]
     for name, column in zip(categorical, labels, strict=True):
         warn_of_case_twins(name, column.levels)

@@ -174,16 +174,14 @@ class Walk:
                 distance = (far(inner) + far(outer)) / 2
             elif outer is None and far(inner) > 0:
                 distance = min(distance, 4 * far(inner))
-            rise = (
-                max(best.rise, 0.3 * root / min(distance, room)) if distance > room else best.rise
-            )
-            found = self._climb(best, origin.value + side * min(distance, room), root * rise, rise)
+            distance = min(distance, room)
+            rise = max(best.rise, 0.3 * root / distance) if outer or distance == room else best.rise
+            found = self._climb(best, origin.value + side * distance, root * rise, rise)
             if found is None:
-                break
+                return self._end if outer is None else outer.value
             if outer is None and found.root < root and far(found) - far(inner) < slack:
-                return (
-                    self._end if room - far(found) < 10 * slack else found.value
-                )  # g goes no further
+                is_extreme = room - far(found) > 10 * slack and self._is_level(found)
+                return found.value if is_extreme else self._end
         return self._end if outer is None else np.nan
 
     def _is_level(self, station: Station) -> bool:

@@ -17,7 +17,7 @@ from sm_combined.design.formula import as_written, names_in, quote, split_formul
 from sm_combined.design.formula_rows import variables_in
 from sm_combined.design.frame import Frame, as_frame, column_of, per_row
 from sm_combined.design.response import Parts, missing_response, read_response, response_expressions
-from sm_combined.errors import FormulaError, NotEstimableError
+from sm_combined.errors import DataError, FormulaError, NotEstimableError
 from sm_combined.estimation.problem import Problem
 from sm_combined.labels import plain_label, warn_of_case_twins
 from sm_combined.models.arguments import callers_names
@@ -252,6 +252,8 @@ def fit_many(
     slices = _slices(data, [by] if isinstance(by, str) else list(by or []))
     job = _Job(model, data, options, fit or {}, {"progress": False, **(heritability or {})}, alpha)
     cases = list(product(slices, formulas))
+    if not cases:
+        raise DataError("There is nothing to fit: no traits, or no rows with a level of by=.")
     tasks = [(rows, text) for (_, rows), (_, text) in cases]
     found = in_batches(job, tasks, n_jobs, progress, "fits")
     table = pd.DataFrame(found)
