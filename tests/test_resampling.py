@@ -77,12 +77,12 @@ def test_boundary_refits_are_kept_and_failures_are_shown():
     )
     data.loc[:2, "y"] = [1, 0, 0]
     res = PoissonGammaNormal("y ~ rare + (1|g)", data, overdispersion=False).fit()
-    ratio = res.icc(ci="bootstrap", nrep=60, seed=1)
+    ratio = res.icc(ci="bootstrap", nrep=80, seed=1)
     boot = ratio.bootstrap
-    assert 10 < boot.n_failed < 40  # the three rows are all zero with probability exp(-1)
-    assert len(boot.params) == 60 - boot.n_failed
+    assert 15 < boot.n_failed < 45  # the three rows are all zero with probability exp(-1)
+    assert len(boot.params) == 80 - boot.n_failed
     assert boot.n_boundary == (boot.params["var(g)"] == 0).sum() > 5
-    assert f"{boot.n_failed} of 60 refits failed" in " ".join(str(ratio).split())
+    assert f"{boot.n_failed} of 80 refits failed" in " ".join(str(ratio).split())
     assert "rare[T.True]" in boot.failures.iloc[0]
 
 
