@@ -4,7 +4,7 @@ import re
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ import numpy as np
 from sm_combined.arrays import Ints
 from sm_combined.errors import DataError, LabelWarning, listing
 
+#: What a spreadsheet writes where a formula failed.
+CELL_ERRORS = frozenset({"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"})
 _WHOLE_FLOAT = re.compile(r"-?\d+\.0")
 
 
@@ -92,3 +94,12 @@ def match_labels(labels: Sequence[Any], among: Sequence[Any]) -> Ints:
             if rivals[key] == spellings[key] == 1:
                 found[i] = loose[key]
     return found
+
+
+def as_list(given: Any) -> list[Any]:
+    """An argument that names none, one or several things."""
+    if given is None:
+        return []
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return [given]
+    return sorted(given, key=str) if isinstance(given, set | frozenset) else list(given)

@@ -105,6 +105,12 @@ REFUSED = {
         lambda: table().rename(columns=lambda c: c.encode().decode("latin-1")),
         "Did you mean .*RÃ©gion",
     ),
+    "Excel's error in a label": (lambda: with_cell("line name", "#REF!"), "'#REF!' in row 5"),
+    "SAS's special missing value": (lambda: with_cell("Région", ".A"), r"'\.A' in row 5"),
+    "units": (
+        lambda: table().assign(**{"dose (mg)": lambda d: d["dose (mg)"].map("{} mg".format)}),
+        "with units",
+    ),
     "a header twice": (lambda: read(csv() + csv()), "in row 120"),
 }
 
@@ -118,7 +124,9 @@ def test_files_give_the_clean_result(model):
 
 @pytest.mark.parametrize("case", REFUSED.values(), ids=REFUSED)
 def test_ambiguous_files_name_the_cause(case):
-    for model in MODELS.values():
+    for name, model in MODELS.items():
+        if name == "quasi" and "#REF!" in case[1]:
+            continue  # it has no groups
         with pytest.raises((DataError, FormulaError), match=case[1]):
             model(case[0]())
 
@@ -138,6 +146,7 @@ PEDIGREE = "id,sire,dam\nÉ1,,\nB 2,,\n3,É1,B 2\n4,É1,\n5,3,4\n6,5,3\n"
         PEDIGREE.replace("\n", "\r\n") + ",,\r\n",
         PEDIGREE.replace(",,", ",.,.").replace(",\n", ",.\n"),
         PEDIGREE.replace(",,", ",0,0").replace(",\n", ",0\n"),
+        PEDIGREE.replace(",,", ",000,000").replace(",\n", ",n.a.\n"),
         PEDIGREE.replace(",É1", ", E\u03011 ").replace(",3", ",3.0"),
     ],
 )
@@ -181,3 +190,22 @@ def test_labels_stay_text_and_are_never_run(tmp_path):
 def test_blank_rows_are_no_accessions():
     tables = table(), read(csv() + ",,,,\n" * 2)
     assert_allclose(*(WardMLM(data, ["dose (mg)"], ["Région"]).fit(2).llf for data in tables))
+
+
+@pytest.mark.parametrize("name", ["µg", "dose\n(mg)"])
+def test_headers_with_a_micro_sign_or_a_line_break(name, engine):
+    data = read(csv(table().rename(columns={"dose (mg)": name})))
+    res = LinearMixed(f"`no. of pods` ~ `{name}` + Région + (1|`line name`)", data).fit()
+    assert_allclose(res.llf, MODELS["linear"](table()))
+    assert res.covtest("`line name`").df.item() == 1
+
+
+def test_labels_in_a_formula_are_cleaned_as_those_of_the_data_are():
+    data = table().assign(state=lambda d: np.where(d.seen, "Dead ", "Alive "))
+    formula = f"Surv(`no. of pods` + 1, state != 'Alive ') ~ {RIGHT}"
+    assert_allclose(WeibullGammaNormal(formula, data).fit().llf, MODELS["Weibull"](table()))
+
+
+def test_an_empty_row_does_not_rename_the_levels():
+    data = read(csv(table().assign(block=np.arange(120) % 2)) + ",,,,,\n")
+    assert "C(block)[T.1]" in LinearMixed("`no. of pods` ~ C(block)", data).fit().params

@@ -6,6 +6,7 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
+import synthetic
 from numpy.testing import assert_allclose
 from scipy import optimize, stats
 
@@ -83,7 +84,7 @@ def test_boundary_refits_are_kept_and_failures_are_shown():
     assert len(boot.params) == 80 - boot.n_failed
     assert boot.n_boundary == (boot.params["var(g)"] == 0).sum() > 5
     assert f"{boot.n_failed} of 80 refits failed" in " ".join(str(ratio).split())
-    assert "rare[T.True]" in boot.failures.iloc[0]
+    assert "rare" in boot.failures.iloc[0]
 
 
 @pytest.mark.parametrize("reml", [True, False])
@@ -276,3 +277,16 @@ def test_many_fits_keep_columns_that_are_named_like_their_own(counts):
     )
     assert table[["trait", "by(status)"]].to_numpy().tolist()[:3] == [["a", 0], ["a", 1], ["b", 0]]
     assert (table.definition == "combined").all()
+
+
+@pytest.mark.numerical
+def test_a_model_that_holds_is_flagged_at_the_nominal_rate():
+    rng = np.random.default_rng(0)
+    fits = (synthetic.draw("measurements", 8, 1, rng).model.fit() for _ in range(60))
+    flags = pd.DataFrame(res.diagnose(9, seed=rng, alpha=0.2).tests.flagged for res in fits)
+    assert all(stats.binomtest(count, 60, 0.2).pvalue > 0.01 for count in flags.sum())
+
+
+def test_underdispersion_is_named_beside_each_ratio(maize):
+    assert "underdispersed" in str(PoissonGammaNormal("ntb ~ (1|genotype)", maize).fit().icc())
+    assert "underdispersed" in fit_many(PoissonGammaNormal, "ntb ~ (1|genotype)", maize).reason[0]

@@ -270,3 +270,15 @@ def test_degrees_of_freedom_by_each_rule():
         assert_allclose(res.pvalues.iloc[1], 2 * stats.t.sf(abs(res.tvalues.iloc[1]), expected[0]))
     with pytest.raises(ValueError, match="LinearMixed"):
         model.fit(df="satterthwaite")
+
+
+def test_a_treatment_is_tested_against_its_plots_however_they_are_named():
+    rng, plot = np.random.default_rng(0), np.arange(120) // 10
+    data = pd.DataFrame({"plot": plot, "block": plot // 3, "trt": np.array(list("abc"))[plot % 3]})
+    data["y"] = rng.poisson(np.exp(rng.normal(2, 0.3, 12)[plot]))
+    named, plain = (
+        PoissonGammaNormal(f"y ~ trt + {random}", data, overdispersion=False).fit()
+        for random in ("(1|block/trt)", "(1|block) + (1|plot)")
+    )
+    assert named.type3().den_df.item() == plain.type3().den_df.item() == 6
+    assert plain.type3(df="containment").den_df.item() == 108

@@ -18,11 +18,11 @@ from sm_combined.clustering.partitions import agreement, renumber_like
 from sm_combined.clustering.search import Choice, Method
 from sm_combined.clustering.smoothing import hold_out, log_frequencies_of_new
 from sm_combined.clustering.summary import DOUBTFUL, summarise
-from sm_combined.clustering.traits import as_list, read_new
+from sm_combined.clustering.traits import read_new
 from sm_combined.clustering.tree import cut, largest_first
 from sm_combined.design.frame import as_frame
 from sm_combined.errors import DataError, NotEstimableError, choose, listing
-from sm_combined.labels import match_labels
+from sm_combined.labels import as_list, match_labels
 from sm_combined.results.text import Report
 
 if TYPE_CHECKING:

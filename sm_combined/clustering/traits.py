@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -22,7 +22,7 @@ from sm_combined.design.columns import (
 )
 from sm_combined.design.frame import column_of, unknown_column
 from sm_combined.errors import DataError, LabelWarning, listing
-from sm_combined.labels import warn_of_case_twins
+from sm_combined.labels import as_list, warn_of_case_twins
 
 # The share of a trait's variance that the traits before it must leave unexplained.
 _COLLINEAR = 1e-9
@@ -48,15 +48,6 @@ class Traits:
     @property
     def names(self) -> list[Any]:
         return [*self.continuous, *self.categorical]
-
-
-def as_list(given: Any) -> list[Any]:
-    """An argument that names none, one or several things."""
-    if given is None:
-        return []
-    if isinstance(given, str) or not isinstance(given, Iterable):
-        return [given]
-    return sorted(given, key=str) if isinstance(given, set | frozenset) else list(given)
 
 
 def _column(data: pd.DataFrame, name: Any) -> pd.Series:

@@ -15,10 +15,10 @@ from sm_combined.covariance.descent import inbreed, parents_first, transmit
 from sm_combined.covariance.relationship import MOST_INDIVIDUALS, Relationship
 from sm_combined.errors import DataError, listing
 from sm_combined.frames import to_pandas
-from sm_combined.labels import clean_label, label_key, match_labels, warn_of_case_twins
+from sm_combined.labels import CELL_ERRORS, clean_label, label_key, match_labels, warn_of_case_twins
 
 _MARKS = ("", "0", "0.0", ".", "*", "-", "--", "?", "-1", "-9", "-99", "-999")
-UNKNOWN = (*_MARKS, "na", "n/a", "nan", "<na>", "none", "null", "unknown", "unk")
+UNKNOWN = (*_MARKS, "na", "n/a", "n.a.", "nan", "<na>", "none", "null", "unknown", "unk")
 
 
 def _distinct(column: pd.Series) -> tuple[Ints, list[Any]]:
@@ -29,7 +29,13 @@ def _distinct(column: pd.Series) -> tuple[Ints, list[Any]]:
             "as, so digits are lost. Read the file with dtype=str."
         )
     codes, uniques = pd.factorize(column)
-    return codes, list(map(clean_label, uniques.tolist()))
+    labels = list(map(clean_label, uniques.tolist()))
+    for mark in CELL_ERRORS.intersection(labels):
+        rows = listing(column.index[codes == labels.index(mark)])
+        raise DataError(
+            f"Column {column.name!r} has the spreadsheet's error {mark!r} in rows {rows}."
+        )
+    return codes, labels
 
 
 class Pedigree(Relationship):
@@ -113,7 +119,7 @@ class Pedigree(Relationship):
         (codes, labels), *sides = (_distinct(column) for column in (ids, sires, dams))
         keys = [label_key(label) for label in labels]
         nameless = np.array([*(key == "" for key in keys), True])[codes]
-        for i in [i for i, key in enumerate(keys) if key.lower() in self.unknown]:
+        for i in [i for i, key in enumerate(keys) if self.means_unknown(key)]:
             # A row such as (0, 0, 0) is a placeholder, where (0, NaN, NaN) is an individual.
             for parent, names in sides:
                 nameless |= (codes == i) & (
@@ -138,7 +144,8 @@ class Pedigree(Relationship):
         return parents
 
     def means_unknown(self, label: Any) -> bool:
-        return label_key(label).lower() in self.unknown
+        key = label_key(label).lower()
+        return key in self.unknown or (not key.strip("0") and "0" in self.unknown)
 
     @cached_property
     def _coefficients(self) -> tuple[Floats, Floats]:

@@ -13,10 +13,12 @@ import pandas as pd
 
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import DataError, listing
-from sm_combined.labels import clean_text, label_key, match_labels, plain_label
+from sm_combined.labels import CELL_ERRORS, clean_text, label_key, match_labels, plain_label
 
-_MISSING_MARKS = {".", "-", "?", "na", "n/a", "nan", "null", "#n/a", "#div/0!", "#value!"}
+_MISSING_MARKS = {".", "-", "?", "na", "n/a", "nan", "null", "#n/a"}
 _LOCAL_NUMBER = re.compile(r"[-+\u2212]?\d[\d.,\s']*%?")
+_SAS_MISSING = re.compile(r"\.[A-Z_]?")
+_WITH_UNIT = re.compile(r"[-+]?[$€£¥] ?[\d.,]+|[-+]?[\d.,]+ ?[^\d\s]+")
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
@@ -63,6 +65,12 @@ def is_missing(column: Column) -> Bools:
     return column.codes < 0 if isinstance(column, Labels) else pd.isna(column)
 
 
+def _is_debris(label: Any) -> bool:
+    if not isinstance(label, str) or label[0] not in ".#":
+        return False
+    return label in CELL_ERRORS or bool(_SAS_MISSING.fullmatch(label))
+
+
 def as_labels(series: pd.Series) -> Labels:
     """Labels in sorted order, or a categorical's own. Spaces around a label do not count."""
     if isinstance(series.dtype, pd.CategoricalDtype):
@@ -79,10 +87,11 @@ def as_labels(series: pd.Series) -> Labels:
         distinct.sort()
     position = {level: i for i, level in enumerate(distinct)}
     labels = Labels(np.array([*(position.get(x, -1) for x in levels), -1])[codes], distinct)
-    if "." in position and (dots := labels.codes == position["."]).any():
+    for mark in filter(_is_debris, distinct):
         raise DataError(
-            f"Column {series.name!r} has '.' in {name_rows(series.index, dots)}. If that marks a "
-            "missing value, as in SAS, read the file with na_values='.'."
+            f"Column {series.name!r} has {mark!r} in "
+            f"{name_rows(series.index, labels.codes == position[mark])}. If that marks a missing "
+            f"value, as in SAS or a spreadsheet, read the file with na_values={mark!r}."
         )
     return labels
 
@@ -158,6 +167,12 @@ def as_covariate(series: pd.Series) -> Column:
     text = [level for level in column.levels if isinstance(level, str)]
     is_number = [_number(level) is not None for level in text]
     numeric = [a or bool(_LOCAL_NUMBER.fullmatch(b)) for a, b in zip(is_number, text, strict=True)]
+    as_factor = f" If the column is a factor, write C({series.name}) in the formula."
+    if len(text) > 10 and not any(numeric) and all(map(_WITH_UNIT.fullmatch, text)):
+        raise DataError(
+            f"Column {series.name!r} holds numbers with units ({listing(text)}). If it is a "
+            f"covariate, take the units out.{as_factor}"
+        )
     if not any(numeric):
         return column
     marks = sum(level.lower() in _MISSING_MARKS for level in text)
@@ -165,7 +180,6 @@ def as_covariate(series: pd.Series) -> Column:
     mostly = 2 * rows > (column.codes >= 0).sum() or 2 * sum(numeric) > len(text)
     if not mostly and sum(numeric) + marks < len(text):
         return column
-    as_factor = f" If the column is a factor, write C({series.name}) in the formula."
     if all(is_number):
         raise DataError(
             f"Column {series.name!r} holds numbers stored as text ({listing(text)}). If it is a "

@@ -5,14 +5,17 @@ Only brackets, quotes and the operators between terms are interpreted here. No d
 
 from __future__ import annotations
 
+import json
 import keyword
 import re
+import unicodedata
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from sm_combined.errors import FormulaError
+from sm_combined.labels import clean_text
 
 _STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
 _TOKEN = re.compile(
@@ -24,6 +27,7 @@ _TOKEN = re.compile(
     |(?P<mark>\|\||[=!<>]=|\*\*|.)""",
     re.VERBOSE | re.DOTALL,
 )
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _BAR_HELP = "Write a random term in brackets of its own and add it: y ~ x + (1 + x|group)."
 #: The covariance structures over time, with their options and defaults.
@@ -138,17 +142,24 @@ def _inside(text: str, function: str = "") -> str | None:
 
 def quote(name: str) -> str:
     """The column name as a formula must spell it."""
-    if name.isidentifier() and not keyword.iskeyword(name):
+    # Python would read the micro sign, say, as another letter.
+    if (
+        name.isidentifier()
+        and not keyword.iskeyword(name)
+        and unicodedata.is_normalized("NFKC", name)
+    ):
         return name
-    return 'Q("' + name.replace("\\", "\\\\").replace('"', '\\"') + '")'
+    return f"Q({json.dumps(name, ensure_ascii=False)})"
+
+
+def _text_of(literal: str) -> str:
+    return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), literal[1:-1])
 
 
 def _unquote(token: _Token) -> str:
     if token.kind != "quoted":
         return token.text
-    if token.text.startswith("`"):
-        return token.text[1:-1]
-    return re.sub(r"\\(.)", r"\1", token.text[2:-1].strip()[1:-1])
+    return token.text[1:-1] if token.text.startswith("`") else _text_of(token.text[2:-1].strip())
 
 
 def as_written(text: str) -> str:
@@ -157,12 +168,21 @@ def as_written(text: str) -> str:
 
 
 def _quote_awkward_names(text: str, columns: Collection[object]) -> str:
-    def spelled(token: _Token) -> str:
-        if token.text.startswith("`") or (token.kind == "name" and token.text in columns):
-            return quote(_unquote(token))
-        return token.text
-
-    return "".join(map(spelled, _tokens(text)))
+    """Also clean the labels that the text names, as those of the data are cleaned."""
+    pieces: list[str] = []
+    for token in _tokens(text):
+        if (
+            token.text.startswith("`")
+            or (token.kind == "name" and token.text in columns)
+            or (token.kind == "quoted" and "\n" in token.text)
+        ):
+            pieces.append(quote(_unquote(token)))
+        elif token.kind == "string" and not re.search(r"\.\w+\( ?$", "".join(pieces[-4:])):
+            label = _text_of(token.text)
+            pieces.append(token.text if clean_text(label) == label else repr(clean_text(label)))
+        else:
+            pieces.append(token.text)
+    return "".join(pieces)
 
 
 def _refuse_stray_bars(term: str) -> None:

@@ -24,6 +24,7 @@ from sm_combined.design.columns import (
 from sm_combined.design.formula import names_in, quote
 from sm_combined.errors import DataError, FormulaError, listing
 from sm_combined.frames import is_polars, to_pandas
+from sm_combined.labels import plain_label
 
 BUILT_IN = {"np": np, "log": np.log, "exp": np.exp, "sqrt": np.sqrt}
 # Values, not functions, that the engines supply themselves.
@@ -172,7 +173,10 @@ class Frame:
 def read_column(series: pd.Series, roles: set[str], in_design: bool) -> Column:
     """Clean a column according to the uses that the formula makes of it."""
     if roles == {"factor"}:
-        return as_labels(series)
+        labels = as_labels(series)
+        if series.dtype.kind == "f" and series.hasnans:  # a gap has made floats of whole numbers
+            labels = Labels(labels.codes, list(map(plain_label, labels.levels)))
+        return labels
     if "value" in roles and not in_design:
         return as_numbers(series)
     column = as_covariate(series) if "value" in roles else as_stored(series)

@@ -56,6 +56,7 @@ def default_nulls(fit: Fit) -> list[str]:
 
 def read_null(fit: Fit, given: Collection[str]) -> Null:
     """From names of parameters, of terms, and SAS's keywords."""
+    given = [name.strip("`") for name in given]
     terms = fit.design.terms
     random = [name for term in terms for name in term.parameter_names]
     meanings = {name: [name] for name in random}

@@ -9,11 +9,13 @@ from numbers import Real
 import numpy as np
 
 from sm_combined.arrays import Floats, Ints
+from sm_combined.design.terms import RandomTerm
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.small_sample import SmallSample
 
 METHODS = (
     "subjects",
+    "nesting",
     "containment",
     "between-within",
     "residual",
@@ -48,11 +50,18 @@ def _rank_with_effects(fit: Fit, count: int) -> int:
     return round(curvature.row_variances(rows).sum()) + int(outside.sum())
 
 
-def containment(fit: Fit) -> Floats:
+def _constant_within(term: RandomTerm, values: Floats) -> bool:
+    first = np.zeros(len(term.levels), np.intp)
+    first[term.codes] = np.arange(term.codes.size)
+    return all(np.allclose(column, column[first[term.codes]], 1e-13, 0) for column in values.T)
+
+
+def containment(fit: Fit, by_data: bool) -> Floats:
     """GLIMMIX's rule, by coefficient. Where it gives 0, the residual rule takes over.
 
     A fixed term gets the least rank that is added by a random effect whose name has all its
-    variables, or else what is left of the rows. ``(x|g)`` is two such effects, g and x:g.
+    variables, or else what is left of the rows. ``(x|g)`` is two such effects, g and x:g. With
+    ``by_data``, a name has also every variable that is constant within its levels.
     """
     design, rows = fit.design, fit.problem.n_rows
     names = [
@@ -60,6 +69,12 @@ def containment(fit: Fit) -> Floats:
         for term in design.terms
         for effect in term.effects
     ]
+    for term in design.terms * by_data:
+        outer = [
+            n for n, at in design.fixed_terms.items() if _constant_within(term, design.exog[:, at])
+        ]
+        for variables in (variables for name, variables in names if name == term.name):
+            variables.update(*map(design.encoder.variables, outer))
     ends = [end for end in range(1, len(names) + 1) if names[end - 1 : end] != names[end : end + 1]]
     ranks = [len(design.exog_names), *(_rank_with_effects(fit, end) for end in ends)]
     df = np.empty(ranks[0])
@@ -86,12 +101,9 @@ def between_within(fit: Fit) -> Floats:
             "df='between-within' needs subjects, and these random terms are crossed. Use "
             "'containment'."
         )
-    first = np.zeros(len(outer.levels), np.intp)
-    first[outer.codes] = np.arange(outer.codes.size)
     is_between = np.zeros(len(design.exog_names), bool)
     for columns in design.fixed_terms.values():
-        values = design.exog[:, columns]
-        is_between[columns] = np.allclose(values, values[first[outer.codes]], 1e-13, 0)
+        is_between[columns] = _constant_within(outer, design.exog[:, columns])
     # A factor with all its levels stands in for the intercept, which is between subjects.
     hidden = fit.problem.has_constant and not is_between.any()
     between = outer.n_recorded - is_between.sum() - hidden
@@ -130,7 +142,7 @@ def _default_method(fit: Fit) -> str:
         return "satterthwaite"
     if fit.reporting.clusters is not None and (problem.is_gaussian or fit.reporting.corrected):
         return "clusters"
-    return "containment" if len(fit.design.terms) > 1 or problem.is_linear else "subjects"
+    return "nesting" if len(fit.design.terms) > 1 or problem.is_linear else "subjects"
 
 
 class Degrees:
@@ -156,8 +168,10 @@ class Degrees:
         elif rule == "jackknife":
             units = min((term.n_recorded for term in terms), default=fit.problem.n_rows)
             self.by_parameter[:] = units - 1
-        elif rule in ("containment", "between-within") and terms:
-            self.by_parameter[:width] = (containment if rule[0] == "c" else between_within)(fit)
+        elif rule in ("nesting", "containment") and terms:
+            self.by_parameter[:width] = containment(fit, by_data=rule == "nesting")
+        elif rule == "between-within" and terms:
+            self.by_parameter[:width] = between_within(fit)
         elif self.is_estimated:
             self.by_parameter[:width] = self._small_sample.df(np.eye(width))
 

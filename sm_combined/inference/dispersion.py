@@ -26,3 +26,14 @@ def underdispersion(fit: Fit) -> float | None:
     df = y.size - leverage.sum()
     ratio = float((squares / np.maximum(mean, 1e-300)).sum() / df) if df >= 1 else np.inf
     return ratio if score < _ONE_PERCENT and ratio < 1 else None
+
+
+def underdispersion_note(fit: Fit) -> str | None:
+    """What to say beside any ratio of such a fit."""
+    if (ratio := underdispersion(fit)) is None:
+        return None
+    return (
+        f"The counts are underdispersed: their variance is {ratio:.2f} of the Poisson variance. "
+        "This fit cannot go below Poisson, so it understates heritability and the ICC. With a "
+        "gamma effect, fit(method='moments') can."
+    )

@@ -204,7 +204,7 @@ class CombinedModel(ModelLikelihood):
             subjects, and ``use_correction``, which is then true unless said otherwise.
         df : float or str, optional
             The degrees of freedom of all tests and limits: a number, "subjects" (NLMIXED's),
-            "containment", "between-within" or "residual".
+            "nesting", "containment", "between-within" or "residual".
 
         Returns
         -------

@@ -19,7 +19,8 @@ from sm_combined.design.frame import Frame, as_frame, column_of, per_row
 from sm_combined.design.response import Parts, missing_response, read_response, response_expressions
 from sm_combined.errors import DataError, FormulaError, NotEstimableError
 from sm_combined.estimation.problem import Problem
-from sm_combined.labels import plain_label, warn_of_case_twins
+from sm_combined.inference.dispersion import underdispersion_note
+from sm_combined.labels import as_list, plain_label, warn_of_case_twins
 from sm_combined.models.arguments import callers_names
 from sm_combined.models.base import CombinedModel
 from sm_combined.parallel import in_batches
@@ -100,6 +101,7 @@ class _Job:
                 "status": "boundary",
                 "reason": f"At the boundary: {', '.join(res.at_boundary)}.",
             }
+        row["reason"] = " ".join(filter(None, [row["reason"], underdispersion_note(fit)]))
         try:
             if fit.design.terms:
                 ratio = res.heritability(**self.heritability)
@@ -143,10 +145,7 @@ def _formulas(formula: str, traits: Sequence[str] | str | None) -> list[tuple[st
             f"'Surv({_PLACE}, {_PLACE}_status) ~ ...'."
         )
     template = f"{left.strip() or _PLACE} ~ {right}"
-    return [
-        (trait, _filled(template, trait))
-        for trait in ([traits] if isinstance(traits, str) else traits)
-    ]
+    return [(trait, _filled(template, trait)) for trait in as_list(traits)]
 
 
 def _filled(template: str, trait: str) -> str:
@@ -249,7 +248,7 @@ def fit_many(
     )
     names = {name for text in texts for name, _ in names_in(text)} & known.keys()
     options["eval_env"] = {name: known[name] for name in names if name not in data.columns}
-    slices = _slices(data, [by] if isinstance(by, str) else list(by or []))
+    slices = _slices(data, as_list(by))
     job = _Job(model, data, options, fit or {}, {"progress": False, **(heritability or {})}, alpha)
     cases = list(product(slices, formulas))
     if not cases:

@@ -16,15 +16,11 @@ from sm_combined.inference.degrees import Degrees
 from sm_combined.inference.limits import critical_value
 from sm_combined.inference.multiplicity import ADJUSTMENTS, adjusted, letters
 from sm_combined.inference.prediction import RowEstimate, limits_on_scale
-from sm_combined.labels import match_labels
+from sm_combined.labels import as_list, match_labels
 from sm_combined.results.statements import Statements
 from sm_combined.results.tables import wald_table
 
 _MOST_PAIRS = 2 * 10**6
-
-
-def _as_list(names: str | Sequence[str] | None) -> list[str]:
-    return [] if names is None else [names] if isinstance(names, str) else list(names)
 
 
 class _Cells:
@@ -39,7 +35,7 @@ class _Cells:
         self.degrees: Degrees = results._degrees_by(df)
         self._use_t, fixed = results.use_t or df is not None, fit.coordinates.fixed
         self.grid = Grid(
-            fit.design, _as_list(term), _as_list(by), at or {}, weights == "proportional"
+            fit.design, as_list(term), as_list(by), at or {}, weights == "proportional"
         )
         self.weights, self.index = self.grid.weights(), self.grid.index
         self.estimate = self.weights @ fit.params[fixed]

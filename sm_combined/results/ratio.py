@@ -11,6 +11,7 @@ import pandas as pd
 
 from sm_combined.arrays import Floats
 from sm_combined.errors import NotEstimableError
+from sm_combined.inference.dispersion import underdispersion_note
 from sm_combined.inference.heritability import RatioEstimate
 from sm_combined.results.bootstrap import Bootstrap
 from sm_combined.results.text import Panel, Report, limit_headings, number
@@ -219,6 +220,7 @@ class Ratio:
             )
         else:
             notes.append("Fixed effects are held constant: their variance is in no denominator.")
+        notes += filter(None, [underdispersion_note(fit)])
         if not exists:
             notes.append("The time has no finite variance, so no observed-scale ratio exists.")
         if self.bootstrap is not None:

@@ -65,8 +65,8 @@ class CombinedResults(Plots, TrajectoryResults):
         ----------
         df : float or str, optional
             Degrees of freedom to use in place of the fit's own: a number, "subjects" (NLMIXED's),
-            "containment", "between-within" or "residual". Linear models also take "satterthwaite"
-            and "kenward-roger", which adjusts the standard errors too.
+            "nesting", "containment", "between-within" or "residual". Linear models also take
+            "satterthwaite" and "kenward-roger", which adjusts the standard errors too.
         alpha : float
             The test level of the limits.
 

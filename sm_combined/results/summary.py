@@ -10,7 +10,7 @@ import pandas as pd
 
 from sm_combined.arrays import Floats
 from sm_combined.estimation.fit import Fit
-from sm_combined.inference.dispersion import underdispersion
+from sm_combined.inference.dispersion import underdispersion_note
 from sm_combined.results.tables import fit_statistics
 from sm_combined.results.text import Panel, Report, limit_headings, number, probability
 
@@ -69,7 +69,9 @@ def _overview(fit: Fit, response: str, df_method: str) -> Panel:
         if term.relationship:
             left[f"Relatives of {term.name}"] = f"{term.relationship.kind} of {len(term.levels)}"
     if df_method != "subjects":
-        left["DF method"] = df_method.capitalize()
+        left["DF method"] = (
+            "Containment, by nesting" if df_method == "nesting" else df_method.capitalize()
+        )
     if fit.reporting.clusters is not None:
         left["Covariance"] = f"Sandwich, {fit.reporting.clusters.max() + 1} clusters"
     left["Converged"] = "Yes" if fit.optimum.failure is None else "No"
@@ -176,12 +178,7 @@ def _notes(fit: Fit) -> Iterator[str]:
             f"At the boundary: {', '.join(names[singular])}. The covariance matrix is singular, as "
             "with a correlation of 1 or -1, and the standard errors take that as given."
         )
-    if (ratio := underdispersion(fit)) is not None:
-        yield (
-            f"The counts are underdispersed: their variance is {ratio:.2f} of the Poisson "
-            "variance. This fit cannot go below Poisson, so it understates heritability and the "
-            "ICC. With a gamma effect, fit(method='moments') can."
-        )
+    yield from filter(None, [underdispersion_note(fit)])
     negative = [*fit.negative_terms, *["the gamma effect"] * fit.has_negative_gamma]
     if negative:
         yield (

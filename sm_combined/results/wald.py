@@ -13,6 +13,7 @@ from statsmodels.base.model import LikelihoodModelResults
 from statsmodels.stats.contrast import MultiCompResult, WaldTestResults, t_test_multi
 
 from sm_combined.arrays import Bools, Floats
+from sm_combined.design.formula import quote
 from sm_combined.design.hypotheses import factor_coding
 from sm_combined.errors import NotEstimableError, choose, listing
 from sm_combined.estimation.fit import Fit
@@ -245,6 +246,11 @@ class WaldResults(LikelihoodModelResults):
         statsmodels MultiCompResult
             Its ``result_frame`` is the table.
         """
+        if (
+            term_name not in self._fit.design.fixed_terms
+            and quote(term_name.strip("`")) in self._fit.design.fixed_terms
+        ):
+            term_name = quote(term_name.strip("`"))
         levels, coding = factor_coding(self._fit.design, term_name)
         if factor_labels is not None and len(factor_labels) != len(levels):
             raise ValueError(f"factor_labels needs a name for each of {listing(levels)}.")
