@@ -1,7 +1,6 @@
 """How often the 95% limits of heritability hold the true value, on synthetic data.
 
-    python benchmarks/interval_coverage.py [--ci delta] [--runs 1000] [--groups 15 40 100] [--jobs
-    1]
+    python benchmarks/interval_coverage.py [--ci delta] [--runs 1000] [--groups 15 40 100]
 
 The observed heritability is also the ICC. Fits that do not converge are counted and left out.
 """

@@ -189,6 +189,19 @@ def test_the_estimate_is_a_maximum_of_the_dense_likelihood(case):
     assert gradient @ res.cov_params() @ gradient < 1e-6  # squared standard errors from the top
 
 
+def test_the_hessian_keeps_its_digits_where_the_residual_variance_is_zero():
+    terms, options = CASES["matrix"]
+    data = herd_of(False)
+    dense, formula = Dense(data, terms, options), "y ~ t + x + ar1(t|animal) + rr(t|cow, degree=1)"
+    errors = []
+    for seed in range(3):  # only the rounding depends on the order of the rows
+        rows = data.sample(frac=1, random_state=seed)
+        res = LinearMixed(formula, rows, relationships={"animal": pd.DataFrame(dense.a)}).fit()
+        assert res.params["var(residual)"] == 0
+        errors.append(res.bse)
+    assert_allclose(errors[1:], [errors[0]] * 2, rtol=0.02)
+
+
 def test_the_score_and_hessian_are_those_of_the_dense_likelihood(case):
     model, names = case.res.model, case.res.params.index
     params = np.where(names.str.startswith(("cov", "rho")), 0.9, 1) * case.params

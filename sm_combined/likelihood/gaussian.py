@@ -154,6 +154,13 @@ class EstimatedResiduals(GaussianLikelihood):
                 sizes = np.where(own > 1e-20 * sizes, np.minimum(own, sizes), sizes)
             self._floors = (1e-6 if can_vanish else 1e-16) * sizes
 
+    def _step(self, params: Floats) -> float:
+        if np.any(self._floors < 0):
+            return super()._step(params)
+        # The gradient loses a digit for each that a residual variance falls towards its floor.
+        nearness = self._floors / np.maximum(params[self.setting.shape_slice], self._floors)
+        return max(super()._step(params), 1e-3 * float(np.sqrt(nearness.max())))
+
     def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
         linear = np.dot(shapes, self._columns)
         if not self._is_linked:

@@ -53,6 +53,10 @@ class SparseLikelihood(Likelihood):
         """The columns of an exact Hessian that have to come from differences."""
         return range(params.size)
 
+    def _step(self, params: Floats) -> float:
+        """The relative step of a difference, which has to stand above the gradient's rounding."""
+        return self._relative_step
+
     def _difference(
         self, base: Evaluation, points: int, columns: range, known: Floats
     ) -> Evaluation | None:
@@ -66,7 +70,7 @@ class SparseLikelihood(Likelihood):
         sizes = np.clip(30 / np.sqrt(abs(known.diagonal()) + 1e-300), 1e-6 * sizes, sizes)
         for j in columns:
             moved = params.copy()
-            moved[j] += self._relative_step * sizes[j]
+            moved[j] += self._step(params) * sizes[j]
             gradient = self._gradient_beside(base, moved, points)
             if gradient is None:
                 return None
