@@ -126,10 +126,10 @@ def in_new_process(code, **environment):
     return output.strip()
 
 
-def race(workload, method, seed):
+def race(workload, method, seed, rivals):
     """A peer counts as correct if its log-likelihood is within 0.01 of ours."""
     (own, llf), cells, correct = measure(ours(workload, method), seed), [], []
-    for peer in PEERS:
+    for peer in rivals:
         try:
             seconds, other = measure(Run(peer, workload, method), seed)
         except (peers.Unsupported, subprocess.TimeoutExpired) as reason:
@@ -146,12 +146,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression on workloads")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--peers", nargs="*", default=PEERS, help="R's two take seven minutes")
     args = parser.parse_args()
-    print(f"| Workload | Method | Ours | {' | '.join(PEERS)} | Over the fastest correct peer |")
-    print("|---" * (len(PEERS) + 4) + "|")
+    print(
+        f"| Workload | Method | Ours | {' | '.join(args.peers)} | Over the fastest correct peer |"
+    )
+    print("|---" * (len(args.peers) + 4) + "|")
     for workload, method in RACES:
         if re.search(args.pattern, workload):
-            print(race(workload, method, args.seed), flush=True)
+            print(race(workload, method, args.seed, args.peers), flush=True)
     print("\n| Workload | Method | Seconds | Beside | Times its time |\n|---|---|---|---|---|")
     for first, second in SCALINGS:
         if re.search(args.pattern, first.workload):

@@ -52,10 +52,19 @@ def statements(seed):
     times = {name: seconds(call, 3) for name, call in calls.items()}
     slowest = max(times, key=times.get)
     row(f"The slowest statement on counts_100k: {slowest}", times[slowest], "The fit", fitting)
-    del os.environ["OMP_NUM_THREADS"]
-    threaded = seconds(lambda: PoissonGammaNormal(workload.formula, workload.data).fit(), 5)
-    os.environ["OMP_NUM_THREADS"] = "1"
-    row("counts_100k on all cores", threaded, "One thread", fitting)
+
+
+def threads(seed):
+    for name in ("counts_1m", "slopes_50k"):
+        workload, times = make(name, seed), {}
+
+        def fit(w=workload):
+            return PoissonGammaNormal(w.formula, w.data, overdispersion=w.overdispersion).fit()
+
+        for count in ("2", "1"):
+            os.environ["OMP_NUM_THREADS"] = count
+            times[count] = seconds(fit, 3)
+        row(f"{name} on two threads", times["2"], "One thread", times["1"])
 
 
 def refits(seed):
@@ -67,12 +76,9 @@ def refits(seed):
 
     peer = 400 * peers.run("glmm", workload, "quad", 101)["seconds"]
     row("1,000 bootstrap refits of trial", bootstrap(1000), "400 fits by glmm's quadrature", peer)
-    row(
-        "6,000 refits by two workers, with their start",
-        bootstrap(6000, 2),
-        "One worker",
-        bootstrap(6000),
-    )
+    alone = bootstrap(6000)
+    row("6,000 refits by two workers, with their start", bootstrap(6000, 2), "One worker", alone)
+    row("The same, once they are running", bootstrap(6000, 2), "One worker", alone)
 
 
 def traits(seed):
@@ -98,5 +104,5 @@ if __name__ == "__main__":
     parser.add_argument("--seed", type=int, default=2)
     seed = parser.parse_args().seed
     print("| Job | Seconds | Beside | Seconds | Ratio |\n|---|---|---|---|---|")
-    for part in (statements, refits, traits):
+    for part in (statements, threads, refits, traits):
         part(seed)

@@ -78,15 +78,17 @@ class Refitter:
 
     def __init__(self, fit: Fit, plain: Problem) -> None:
         self._fit, self._plain, self._rows = fit, plain, fit.design.own_rows()
-        self._rule, self._start = rule_as_used(fit), fit.params[~fit.coordinates.mask("p")]
+        self._rule, start = rule_as_used(fit), fit.params[~fit.coordinates.mask("p")]
+        self._start: Floats | None = start
         if fit.on_boundary.any():  # no climb leaves a boundary as quickly as it nears one
             guess = plain.coordinates.reported(starting_point(plain))
-            self._start = np.where(
-                plain.coordinates.is_root, self._start + 0.1 * guess, self._start
-            )
+            self._start = np.where(plain.coordinates.is_root, start + 0.1 * guess, start)
         elif self._rule.points is None and fit.optimum.state.points > 1:
             # The fit's own points leave an error far below that of the sampling.
             self._rule = Rule("quad", fit.optimum.state.points)
+            misses = (starting_point(plain) - fit.point) ** 2
+            if (misses < fit.optimum.covariance.diagonal()).all():
+                self._start = None  # so good a guess is nearer a refit than these estimates are
 
     def __call__(self, rng: np.random.Generator) -> Fit:
         plain, like = self._plain, self._plain.design.response

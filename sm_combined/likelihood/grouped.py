@@ -23,8 +23,9 @@ from sm_combined.likelihood.quadrature import differentiate, integrate
 from sm_combined.likelihood.rules import gauss_hermite
 from sm_combined.parallel import in_threads
 
-_BLOCK_ROWS = 8192
+_BLOCK_ROWS = 2**15  # in smaller blocks, threads mostly wait for the interpreter
 _BLOCK_CELLS = 2**18  # rows times nodes
+_THREADED_CELLS = 2**21  # with fewer, threads lose more on fresh memory than they gain
 
 
 class GroupedLikelihood(Likelihood):
@@ -73,7 +74,7 @@ class GroupedLikelihood(Likelihood):
             rows //= 2
         size, blocks = self._blocks_by_size
         if size != rows:
-            wanted = np.append(np.arange(0, total, rows), total)
+            wanted = np.linspace(0, total, -(-total // rows) + 1)  # even shares for the threads
             cuts = np.unique(np.searchsorted(self._starts, wanted)).tolist()
             blocks = [self._block(*pair) for pair in pairwise(cuts)]
             self._blocks_by_size = (rows, blocks)
@@ -107,7 +108,7 @@ class GroupedLikelihood(Likelihood):
 
         # The blocks and the order of the sum are fixed, so the number of threads changes no digit.
         blocks = self._blocks(points**size)
-        for hessian in in_threads(add, blocks, len(blocks) > 1):
+        for hessian in in_threads(add, blocks, self._order.size * points**size > _THREADED_CELLS):
             if hessian is None:
                 return None
             out.hessian[...] += hessian
