@@ -98,8 +98,7 @@ def test_long_rules_integrate_a_wide_normal(n_points):
     assert_allclose(np.exp(log_weights - (nodes[1] / sd) ** 2 / 2).sum(), sd, rtol=1e-10)
 
 
-def test_large_data_in_many_blocks_match_brute_force(monkeypatch):
-    monkeypatch.setattr("sm_combined.likelihood.grouped._BLOCK_ROWS", 4096)
+def test_large_data_in_many_blocks_match_brute_force():
     rng = np.random.default_rng(0)
     g, x = rng.integers(0, 300, 20_000), rng.normal(size=20_000)
     y = rng.poisson(np.exp(x / 3 + rng.normal(size=300)[g]) * rng.gamma(2, 0.5, g.size))
@@ -134,7 +133,6 @@ def test_the_number_of_threads_changes_no_digit(random, monkeypatch):
     rng = np.random.default_rng(0)
     data = {"g": rng.integers(0, 300, 20_000), "h": rng.integers(0, 3, 20_000)}
     data["y"] = rng.poisson(np.exp(rng.normal(1, 0.5, (300, 3))[data["g"], data["h"]]))
-    monkeypatch.setattr("sm_combined.likelihood.grouped._BLOCK_ROWS", 4096)
     monkeypatch.setattr("sm_combined.likelihood.grouped._THREADED_CELLS", 0)
     fits = []
     for threads in (1, 3):

@@ -23,7 +23,7 @@ from sm_combined.likelihood.quadrature import differentiate, integrate
 from sm_combined.likelihood.rules import gauss_hermite
 from sm_combined.parallel import in_threads
 
-_BLOCK_ROWS = 2**15  # in smaller blocks, threads mostly wait for the interpreter
+_BLOCK_ROWS = 8192
 _BLOCK_CELLS = 2**18  # rows times nodes
 _THREADED_CELLS = 2**21  # with fewer, threads lose more on fresh memory than they gain
 
@@ -74,7 +74,7 @@ class GroupedLikelihood(Likelihood):
             rows //= 2
         size, blocks = self._blocks_by_size
         if size != rows:
-            wanted = np.linspace(0, total, -(-total // rows) + 1)  # even shares for the threads
+            wanted = np.append(np.arange(0, total, rows), total)
             cuts = np.unique(np.searchsorted(self._starts, wanted)).tolist()
             blocks = [self._block(*pair) for pair in pairwise(cuts)]
             self._blocks_by_size = (rows, blocks)
