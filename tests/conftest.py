@@ -1,3 +1,8 @@
+import os
+
+# The workers fill the cores already. This has to be said before NumPy loads.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 from types import SimpleNamespace
 
 import numpy as np

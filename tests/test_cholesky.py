@@ -6,8 +6,6 @@ from numpy.testing import assert_allclose
 from sm_combined import DataError, LinearMixed
 from sm_combined.linalg import cholesky
 
-pytestmark = pytest.mark.numerical
-
 
 def edges(kind, rng):
     if kind == "random":

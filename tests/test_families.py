@@ -14,8 +14,6 @@ from sm_combined.families.proportions import Binomial, Proportions
 from sm_combined.families.rising import rising
 from sm_combined.families.times import Times, Weibull
 
-pytestmark = pytest.mark.numerical
-
 mpmath.mp.dps = 60
 
 

@@ -17,8 +17,6 @@ from sm_combined import (
     datasets,
 )
 
-pytestmark = pytest.mark.numerical
-
 
 def quietly(model):
     with warnings.catch_warnings():

@@ -13,8 +13,6 @@ from sm_combined import (
 from sm_combined.estimation import points
 from sm_combined.likelihood.rules import gauss_hermite
 
-pytestmark = pytest.mark.numerical
-
 CENSORED = "Surv(lower, upper, type='interval2', entry=entry)"
 
 

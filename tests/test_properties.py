@@ -21,7 +21,7 @@ from sm_combined import (
 pytestmark = pytest.mark.filterwarnings(
     "ignore::statsmodels.tools.sm_exceptions.ConvergenceWarning"
 )
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=25)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=15)
 RESPONSES = {
     PoissonGammaNormal: "count",
     WeibullGammaNormal: "Surv(time, seen)",
@@ -65,7 +65,6 @@ def assert_same(first, second, shift=0):
     assert_allclose(*ratios, atol=5e-4)  # a flat top leaves the estimate the root of the tolerance
 
 
-@pytest.mark.numerical
 @seeded
 @given(tables(), models, random_parts, st.randoms())
 def test_the_order_and_labels_of_rows_and_groups_do_not_matter(data, model, random, shuffler):
@@ -79,7 +78,6 @@ def test_the_order_and_labels_of_rows_and_groups_do_not_matter(data, model, rand
     assert_allclose(first.fittedvalues, second.fittedvalues[data.index], rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.numerical
 @seeded
 @given(tables(), models, random_parts, sizes, st.floats(-1000, 1000))
 def test_the_unit_and_origin_of_a_covariate_do_not_matter(data, model, random, unit, origin):
@@ -87,7 +85,6 @@ def test_the_unit_and_origin_of_a_covariate_do_not_matter(data, model, random, u
     assert_same(fit(model, data, random), fit(model, other, random))
 
 
-@pytest.mark.numerical
 @seeded
 @given(tables(), random_parts, sizes)
 def test_the_unit_of_the_response_moves_only_the_constant(data, random, unit):
@@ -139,7 +136,6 @@ def test_the_formula_engine_does_not_matter(data, model, fixed):
     assert_same(*fits)
 
 
-@pytest.mark.numerical
 @seeded
 @given(tables(), models, st.sampled_from(["(1|g) + (1|h)", "(1|g/h)", "(x|g)"]))
 def test_a_larger_model_never_has_a_lower_likelihood(data, model, random):

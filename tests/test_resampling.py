@@ -279,7 +279,6 @@ def test_many_fits_keep_columns_that_are_named_like_their_own(counts):
     assert (table.definition == "combined").all()
 
 
-@pytest.mark.numerical
 def test_a_model_that_holds_is_flagged_at_the_nominal_rate():
     rng = np.random.default_rng(0)
     fits = (synthetic.draw("measurements", 8, 1, rng).model.fit() for _ in range(60))
