@@ -201,6 +201,16 @@ def test_the_hessian_keeps_its_digits_where_the_residual_variance_is_zero():
         errors.append(res.bse)
     assert_allclose(errors[1:], [errors[0]] * 2, rtol=0.02)
 
+    def on_the_boundary(free):  # the cows' covariance has rank one
+        a, b = free[5:]
+        return dense.loglike(np.array([*free[:3], 0, *free[3:5], a * a, a * b, b * b]))
+
+    params = res.params.to_numpy()
+    free = np.array([*params[:3], *params[4:6], np.sqrt(params[6]), params[7] / np.sqrt(params[6])])
+    hessian = slopes(lambda at: slopes(on_the_boundary, at, 1e-3), free, 1e-3)
+    expected = np.sqrt(np.linalg.inv(-hessian).diagonal())
+    assert_allclose(res.bse[["var(animal)", "rho(animal)"]], expected[3:5], rtol=0.02)
+
 
 def test_the_score_and_hessian_are_those_of_the_dense_likelihood(case):
     model, names = case.res.model, case.res.params.index

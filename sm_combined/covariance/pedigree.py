@@ -30,7 +30,7 @@ def _distinct(column: pd.Series) -> tuple[Ints, list[Any]]:
         )
     codes, uniques = pd.factorize(column)
     labels = list(map(clean_label, uniques.tolist()))
-    for mark in CELL_ERRORS.intersection(labels):
+    if (mark := min(CELL_ERRORS.intersection(labels), default=None)) is not None:
         rows = listing(column.index[codes == labels.index(mark)])
         raise DataError(
             f"Column {column.name!r} has the spreadsheet's error {mark!r} in rows {rows}."

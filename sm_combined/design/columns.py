@@ -87,7 +87,7 @@ def as_labels(series: pd.Series) -> Labels:
         distinct.sort()
     position = {level: i for i, level in enumerate(distinct)}
     labels = Labels(np.array([*(position.get(x, -1) for x in levels), -1])[codes], distinct)
-    for mark in filter(_is_debris, distinct):
+    if (mark := next(filter(_is_debris, distinct), None)) is not None:
         raise DataError(
             f"Column {series.name!r} has {mark!r} in "
             f"{name_rows(series.index, labels.codes == position[mark])}. If that marks a missing "

@@ -68,9 +68,10 @@ class SparseLikelihood(Likelihood):
                 least = 0.2 * term.covariance.step_scales(self.setting.unit)
                 sizes[at] = np.maximum(abs(params[at]), least)
         sizes = np.clip(30 / np.sqrt(abs(known.diagonal()) + 1e-300), 1e-6 * sizes, sizes)
+        steps = self._step(params) * sizes
         for j in columns:
             moved = params.copy()
-            moved[j] += self._step(params) * sizes[j]
+            moved[j] += steps[j]
             gradient = self._gradient_beside(base, moved, points)
             if gradient is None:
                 return None

@@ -246,11 +246,9 @@ class WaldResults(LikelihoodModelResults):
         statsmodels MultiCompResult
             Its ``result_frame`` is the table.
         """
-        if (
-            term_name not in self._fit.design.fixed_terms
-            and quote(term_name.strip("`")) in self._fit.design.fixed_terms
-        ):
-            term_name = quote(term_name.strip("`"))
+        terms, quoted = self._fit.design.fixed_terms, quote(term_name.strip("`"))
+        if term_name not in terms and quoted in terms:
+            term_name = quoted
         levels, coding = factor_coding(self._fit.design, term_name)
         if factor_labels is not None and len(factor_labels) != len(levels):
             raise ValueError(f"factor_labels needs a name for each of {listing(levels)}.")
