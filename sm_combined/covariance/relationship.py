@@ -30,6 +30,8 @@ class Relationship(ABC):
     kind: str  # for messages
     #: How much of a log-likelihood its conditioning loses to rounding.
     rounding_error = 0.0
+    #: The entry of two unrelated individuals, if K comes from a pedigree. Markers give no such one.
+    between_unrelated: float | None = 0.0
 
     @property
     @abstractmethod
@@ -105,6 +107,10 @@ class DenseRelationship(Relationship):
         self._diagonal = matrix.diagonal().copy()
         self._is_identity = np.count_nonzero(matrix) == len(matrix) and (self._diagonal == 1).all()
         scale = self._diagonal.mean()
+        # A matrix that was computed from a pedigree has many pairs at exactly its lowest value.
+        lowest = float(matrix.min())
+        has_unrelated = np.count_nonzero(matrix <= lowest + 1e-12 * abs(scale)) >= len(matrix)
+        self.between_unrelated = lowest if has_unrelated else None
         root, failed = lapack.dpotrf(matrix, lower=1)
         if failed or root.diagonal().min() ** 2 < 100 * _RIDGE * scale:
             self.rounding_error = 1e-16 / _RIDGE * len(matrix)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sm_combined.arrays import Floats, Ints
+from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.covariance.blocks import BlockCovariance
 from sm_combined.covariance.character import CharacterProcess
 from sm_combined.covariance.processes import Process
@@ -151,11 +151,36 @@ class RandomTerm:
         """The number of levels that have records."""
         return int(np.count_nonzero(self.sizes))
 
+    @cached_property
+    def lacks(self) -> Bools:
+        """Which effects each level does not have, as (levels, effects).
+
+        An effect whose column is an indicator of some levels belongs to those alone, as that of
+        ``(0 + new|entry)`` does to the new entries of an augmented trial.
+        """
+        lacking = np.zeros((len(self.levels), len(self.effects)), bool)
+        for effect, column in enumerate(self.design.T):
+            if column.all() or not np.isin(column, (0, 1)).all():
+                continue
+            ones = np.bincount(self.codes, column, len(self.levels))
+            if ((ones == 0) | (ones == self.sizes)).all():
+                lacking[:, effect] = (ones == 0) & (self.sizes > 0)
+        return lacking
+
+    @cached_property
+    def informative(self) -> Bools:
+        """The levels that have both records and some effect."""
+        return (self.sizes > 0) & ~self.lacks.all(axis=1)
+
+    @property
+    def n_informative(self) -> int:
+        return int(self.informative.sum())
+
     @property
     def df(self) -> int:
         """NLMIXED's degrees of freedom: the groups less the effects of each."""
         is_process = self.axis is not None and isinstance(self.covariance, Process)
-        return max(self.n_recorded - (1 if is_process else len(self.effects)), 1)
+        return max(self.n_informative - (1 if is_process else len(self.effects)), 1)
 
     @property
     def is_by_occasion(self) -> bool:
@@ -263,4 +288,4 @@ def family_sizes(term: RandomTerm, terms: Sequence[RandomTerm]) -> Ints:
         individuals = term.codes[np.unique(members.codes, return_index=True)[1]]
         times = sizes - np.bincount(term.codes[term.repeats], minlength=sizes.size)
         sizes = np.maximum(np.bincount(individuals, minlength=sizes.size), sizes // times.clip(1))
-    return sizes[sizes > 0]
+    return sizes[term.informative]

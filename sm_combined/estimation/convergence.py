@@ -67,8 +67,8 @@ def diagnose_separation(problem: Problem) -> str:
         content = "no failures" if drifts == {1} else "successes and failures perfectly separated"
     return (
         f"There is no finite estimate of {listing(names[infinite_coefficients(problem)])}: "
-        f"the data have {content} in {name_cells(problem.design, rows)}. Remove those rows, or "
-        "merge levels."
+        f"the data have {content} in {name_cells(problem.design, rows)}. The other estimates are "
+        "those of the remaining rows."
     )
 
 
@@ -113,8 +113,20 @@ def _submodel_at_its_end(problem: Problem, state: State) -> str | None:
 
 def diagnose(problem: Problem, peak: Peak, out_of_steps: bool) -> str | None:
     """Why this is not a maximum; None if it is one."""
-    if problem.separation is not None:
-        return diagnose_separation(problem)
+    reason = _diagnose_finite(problem, peak, out_of_steps)
+    if problem.separation is None:
+        return reason
+    return " ".join(filter(None, [diagnose_separation(problem), reason]))
+
+
+def is_usable(problem: Problem, failure: str | None) -> bool:
+    """Whether a fit is at a maximum in all but the coefficients that separation makes infinite."""
+    if failure is None:
+        return True
+    return problem.separation is not None and failure == diagnose_separation(problem)
+
+
+def _diagnose_finite(problem: Problem, peak: Peak, out_of_steps: bool) -> str | None:
     if (pure := _pure_groups(problem.design)) is not None:
         return pure
     state, names = peak.state, np.array(problem.coordinates.names)

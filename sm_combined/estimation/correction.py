@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from sm_combined.arrays import Floats
-from sm_combined.estimation.convergence import PARETO_LIMIT
+from sm_combined.estimation.convergence import PARETO_LIMIT, is_usable
 from sm_combined.estimation.newton import Quadratic
 from sm_combined.estimation.points import Rule
 from sm_combined.estimation.problem import Problem, State
 from sm_combined.estimation.search import Optimum, maximise
-from sm_combined.estimation.start import starting_point
+from sm_combined.estimation.start import off_the_boundary
 from sm_combined.likelihood.sparse import SparseLikelihood
 
 #: Laplace's estimates stand if no shape or variance would move by more than this share of itself.
@@ -33,31 +35,32 @@ def _would_move(problem: Problem, corrected: Problem, optimum: Optimum) -> bool:
 
 
 def integrate_and_maximise(
-    problem: Problem, rule: Rule, start: Floats | None, most_steps: int, thorough: bool = True
+    problem: Problem,
+    rule: Rule,
+    start: Floats | None,
+    most_steps: int,
+    thorough: bool = True,
+    *,
+    height_only: bool = False,
 ) -> tuple[Problem, Optimum]:
     """The optimum under this rule, and the problem whose likelihood was used in the end."""
+    search = partial(maximise, most_steps=most_steps, height_only=height_only)
     if not problem.design.terms or rule.method == "quad":
-        return problem, maximise(problem, rule, start, most_steps, thorough)
+        return problem, search(problem, rule, start, thorough=thorough)
     plain = problem.using("ml")
     if rule.method == "auto" and plain.likelihood.dimensions:
-        return plain, maximise(plain, rule, start, most_steps, thorough)
-    optimum, corrected = (
-        maximise(plain, Rule("quad", 1), start, most_steps, thorough),
-        problem.using("ep"),
-    )
-    usable = optimum.failure is None or problem.separation is not None
-    if (
-        optimum.iterations >= most_steps or optimum.failure == PARETO_LIMIT
-    ) and rule.method == "auto":
-        return plain, optimum
-    if rule.method == "auto" and usable and not _would_move(plain, corrected, optimum):
-        return plain, optimum
-    guess, point = starting_point(problem), optimum.state.point
-    # What vanished under Laplace's method may not under the correction.
-    start = np.where(point == 0, 0.3 * guess, point) if usable else start
-    better = maximise(corrected, rule, start, most_steps, thorough=False)
-    return (
-        (corrected, better)
-        if better.state.value > -np.inf or rule.method == "ep"
-        else (plain, optimum)
-    )
+        return plain, search(plain, rule, start, thorough=thorough)
+    optimum = search(plain, Rule("quad", 1), start, thorough=thorough)
+    corrected = problem.using("ep")
+    usable = is_usable(problem, optimum.failure)
+    if rule.method == "auto":
+        if optimum.iterations >= most_steps or optimum.failure == PARETO_LIMIT:
+            return plain, optimum
+        if usable and not _would_move(plain, corrected, optimum):
+            return plain, optimum
+    if usable:  # what vanished under Laplace's method may not under the correction
+        start = off_the_boundary(problem, optimum.state.point)
+    better = search(corrected, rule, start, thorough=False)
+    if better.state.value > -np.inf or rule.method == "ep":
+        return corrected, better
+    return plain, optimum

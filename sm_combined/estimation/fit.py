@@ -11,7 +11,7 @@ import numpy as np
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.design.design import Design, Rows
 from sm_combined.errors import NotEstimableError, listing
-from sm_combined.estimation.convergence import infinite_coefficients
+from sm_combined.estimation.convergence import infinite_coefficients, is_usable
 from sm_combined.estimation.coordinates import Coordinates
 from sm_combined.estimation.marginal_form import MarginalForm
 from sm_combined.estimation.points import accuracy_goal
@@ -34,7 +34,10 @@ class Reporting:
 
 @dataclass(frozen=True)
 class Fit:
-    """``params``, ``cov_params`` and ``llf`` are on the reported scale."""
+    """``params`` and ``cov_params`` are on the reported scale.
+
+    ``llf`` is the maximum of the plain likelihood, even where the adjusted one gave the estimates.
+    """
 
     problem: Problem
     optimum: Optimum
@@ -77,6 +80,16 @@ class Fit:
         return {}
 
     @cached_property
+    def profile_limits(self) -> dict[tuple[int, float], float]:
+        """Those found so far, by parameter and signed root of the deviance."""
+        return {}
+
+    @cached_property
+    def cautious_fits(self) -> dict[int, list[Fit]]:
+        """Those of `inference.boundary` that were found so far, by term."""
+        return {}
+
+    @cached_property
     def on_boundary(self) -> Bools:
         return self.coordinates.on_boundary(self.point)
 
@@ -116,9 +129,36 @@ class Fit:
         """The thesis's name for the sub-model, such as ``PG-``."""
         return self.family.code(bool(self.design.terms))
 
+    @property
+    def objective(self) -> float:
+        """The maximum of what the estimates maximise."""
+        return self.optimum.state.value
+
+    @property
+    def is_restricted(self) -> bool:
+        """Whether the variances allow for the fixed effects having been estimated."""
+        return self.problem.adjusted or self.problem.criterion in ("reml", "rspl", "rmpl")
+
+    @cached_property
+    def is_usable(self) -> bool:
+        """Whether this is a maximum, in all but the coefficients that are infinite."""
+        return is_usable(self.problem, self.optimum.failure) and bool(np.isfinite(self.point).all())
+
+    @property
+    def n_finite(self) -> int:
+        """How many of the fixed effects' coordinates are finite. They come first."""
+        separation = self.problem.separation
+        return self.coordinates.fixed.stop - (separation.count if separation else 0)
+
+    @cached_property
+    def ordinary_rows(self) -> Bools:
+        """The rows that no infinite coefficient fits perfectly."""
+        separation = self.problem.separation
+        return ~separation.rows if separation else np.ones(self.problem.n_rows, bool)
+
     def require_maximum(self, wanted: str) -> None:
         """Refuse a number that would rest on a point that is no estimate."""
-        if self.optimum.failure is not None:
+        if not self.is_usable:
             raise NotEstimableError(
                 f"This fit did not converge, so it gives no {wanted}. {self.optimum.failure}"
             )
@@ -166,7 +206,8 @@ class Fit:
     def falls_short(self) -> bool:
         """Whether the integral is known to be less accurate than the default promises."""
         return (
-            self.optimum.integration_error > accuracy_goal(self.llf) + self.problem.rounding_error
+            self.optimum.integration_error
+            > accuracy_goal(self.objective) + self.problem.rounding_error
         )
 
     def require_normal_effects(self, wanted: str) -> None:

@@ -73,6 +73,7 @@ def local_maximum(
     halt: Halt = lambda state: False,
     points: int | None = None,
     scouting: bool = False,
+    near: State | None = None,
 ) -> Peak:
     """Maximise over the ``free`` coordinates, giving up as soon as ``halt`` says so.
 
@@ -80,7 +81,9 @@ def local_maximum(
     """
     # Standard errors shrink with the data, so this is a fixed accuracy of the estimates.
     tolerance = 1e-8 if scouting else min(1e-13 * max(problem.n_rows, 100), 1e-7)
-    state = problem.state(start, points or first_points(problem, rule))
+    if problem.adjusted:  # its gradient comes in part from differences
+        tolerance = max(tolerance, 1e-9)
+    state = problem.state(start, points or first_points(problem, rule), near)
     can_add_points = problem.likelihood.dimensions and rule.points != 1
     # A rough stage uses fewer points than are needed, and so a loose tolerance.
     rough = 1.0 if points is None and can_add_points and is_large(problem) else 0.0

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from sm_combined.arrays import Floats
+from sm_combined.estimation.adjusted import adjusted_fit, adjustment_matters
 from sm_combined.estimation.correction import integrate_and_maximise
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.moment_fit import method_of_moments
@@ -22,7 +23,12 @@ METHODS = ("auto", "quad", "laplace", "ep", "pql", *PSEUDO_METHODS, "moments")
 
 
 def rule_for(
-    problem: Problem, method: str, points: int | None, nobound: bool, residual_scale: bool
+    problem: Problem,
+    method: str,
+    points: int | None,
+    nobound: bool,
+    residual_scale: bool,
+    reml: bool | str = False,
 ) -> Rule:
     """The rule for any model but the linear one, after checking that the arguments go together."""
     method = "rspl" if method == "pql" else method
@@ -39,7 +45,12 @@ def rule_for(
                 "nobound=True is not possible by quadrature or Laplace's method: with a negative "
                 f"variance there is no likelihood, and Laplace's is unbounded. {allowed} it."
             )
-        return quadrature_rule(problem, method, points)
+        return replace(quadrature_rule(problem, method, points), reml=reml)
+    if reml is True and method not in ("rspl", "rmpl"):
+        raise ValueError(
+            f"reml=True does not go with method={method!r}. Restricted pseudo-likelihood is "
+            "method='pql'."
+        )
     if points is not None:
         raise ValueError(f"n_points goes with quadrature, not with method={method!r}.")
     if not family.is_plain or problem.design.submodels:
@@ -61,10 +72,12 @@ def rule_for(
 
 def rule_as_used(fit: Fit) -> Rule:
     """The fit's rule, with "auto" resolved where it chose an approximation."""
+    rule = fit.optimum.rule
     if fit.problem.criterion == "ep":
-        return Rule("ep")
-    is_short = fit.optimum.rule.method == "auto" and fit.falls_short
-    return Rule("quad", fit.optimum.state.points) if is_short else fit.optimum.rule
+        return replace(rule, method="ep", points=None)
+    if rule.method == "auto" and fit.falls_short:
+        return replace(rule, method="quad", points=fit.optimum.state.points)
+    return rule
 
 
 def _linear(
@@ -97,4 +110,11 @@ def estimate(
             start = np.insert(start, problem.setting.shape_slice.stop, 1.0)
         return Fit.of(*pseudo_likelihood(problem, rule, start, most_steps))
     point = None if start is None else problem.coordinates.point_of(start, "start_params")
-    return Fit.of(*integrate_and_maximise(problem, rule, point, most_steps, thorough))
+    has_fixed = problem.finite[problem.coordinates.fixed].any()
+    if has_fixed and rule.reml and (rule.reml is True or adjustment_matters(problem)):
+        fit = adjusted_fit(problem, rule, point, most_steps, thorough)
+        if rule.reml is True or fit.is_usable:
+            return fit
+    # Too few groups can leave the adjusted likelihood no maximum where the plain one has one.
+    plain = replace(rule, reml=False)
+    return Fit.of(*integrate_and_maximise(problem, plain, point, most_steps, thorough))

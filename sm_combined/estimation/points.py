@@ -29,12 +29,16 @@ class Rule:
     ``method`` is "auto", "quad" or "ep" for the likelihood of counts and times, "reml" or "ml" for
     a linear model, one of `PSEUDO_METHODS`, or "moments". Laplace's method is "quad" with one
     point. Without ``points`` there are as many as it takes, but "auto" keeps to a budget.
+
+    ``reml`` says whether the likelihood of counts, times or proportions is adjusted for the fixed
+    effects. It can be "auto" in a request, and never is in the rule that a fit keeps.
     """
 
     method: str = "auto"
     points: int | None = None
     nobound: bool = False
     residual_scale: bool = False
+    reml: bool | str = False
 
     @property
     def has_likelihood(self) -> bool:

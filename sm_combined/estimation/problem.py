@@ -19,6 +19,7 @@ from sm_combined.estimation.coordinates import Coordinates
 from sm_combined.families.base import Family
 from sm_combined.families.gaussian import Gaussian
 from sm_combined.likelihood.absorbed import Absorption, absorbed_terms
+from sm_combined.likelihood.adjustment import Adjustment, CoxReid
 from sm_combined.likelihood.base import Detail, Evaluation, Likelihood, Setting
 from sm_combined.likelihood.correlated import CorrelatedResiduals
 from sm_combined.likelihood.gaussian import EstimatedResiduals, PseudoResiduals
@@ -39,12 +40,19 @@ class State:
     value: float
     gradient: Floats
     hessian: Floats
-    evaluation: Evaluation
+    evaluation: Evaluation  # of the plain likelihood
+    adjustment: Adjustment | None = None
 
     @property
     def is_exact(self) -> bool:
         """Whether the Hessian is the true one, and not only a guide."""
-        return self.evaluation.detail == Detail.EXACT
+        is_exact = self.evaluation.detail == Detail.EXACT
+        return is_exact and (self.adjustment is None or self.adjustment.is_exact)
+
+    @property
+    def likelihood(self) -> float:
+        """The log-likelihood with any adjustment. A profile's ``value`` has a penalty too."""
+        return self.evaluation.value + (self.adjustment.value if self.adjustment else 0.0)
 
 
 class Problem:
@@ -58,6 +66,7 @@ class Problem:
         self, family: Family, design: Design, system: Callable[[], MixedSystem] | None = None
     ) -> None:
         self.family, self.design, self.criterion = family, design, "ml"
+        self.adjusted = False  # for the fixed effects, which only `state` takes into account
         self.expansion: Floats | None = None  # the predictor that it is linearised about
         self.system = system or cache(lambda: MixedSystem(design.terms))
         self.n_rows, self.is_gaussian = len(design.index), isinstance(family, Gaussian)
@@ -121,7 +130,19 @@ class Problem:
             Coordinates(other.setting, self.coordinates.tilt),
         )
         other.__dict__.pop("likelihood", None)
+        other.__dict__.pop("_cox_reid", None)
         return other
+
+    def with_adjustment(self) -> Problem:
+        """The same problem, with its likelihood adjusted for the fixed effects."""
+        other = copy.copy(self)
+        other.adjusted = True
+        return other
+
+    @cached_property
+    def _cox_reid(self) -> CoxReid:
+        count = int(self.finite[self.coordinates.fixed].sum())
+        return CoxReid(self.likelihood, self.system(), count)
 
     def unbounded(self) -> Problem:
         """The same problem with covariances that may be negative."""
@@ -165,7 +186,7 @@ class Problem:
         return SparseLaplace(setting, self.system())
 
     def values(self, point: Floats, points: int, near: Evaluation | None = None) -> Evaluation:
-        """The log-likelihood without derivatives."""
+        """The plain log-likelihood, without derivatives."""
         return self.likelihood.evaluate(self.coordinates.squared(point), points, Detail.VALUE, near)
 
     def state(
@@ -173,13 +194,38 @@ class Problem:
     ) -> State:
         """The log-likelihood with its gradient and a Hessian, which may be ``exact`` unasked."""
         params, detail = self.coordinates.squared(point), Detail.EXACT if exact else Detail.GUIDE
-        evaluation = self.likelihood.evaluate(
-            params, points, detail, near.evaluation if near else None
+        if near is not None and _serves(near, point, points, detail):
+            evaluation = near.evaluation
+        else:
+            evaluation = self.likelihood.evaluate(
+                params, points, detail, near.evaluation if near else None
+            )
+        nowhere = State(
+            point, points, -np.inf, np.zeros(point.size), np.diag(0 * point), evaluation
         )
         value = evaluation.value
         if value == -np.inf:
-            return State(point, points, value, np.zeros(point.size), np.diag(0 * point), evaluation)
-        is_squared, gradient = self.coordinates.is_squared, evaluation.scores.sum(axis=1)
+            return nowhere
+        gradient = evaluation.scores.sum(axis=1)
+        hessian = evaluation.hessian
+        adjustment = None
+        if self.adjusted:
+            earlier = near.adjustment if near is not None else None
+            is_current = near is not None and evaluation is near.evaluation
+            adjustment = self._cox_reid.evaluate(evaluation, points, exact, earlier, is_current)
+            if adjustment is None:
+                return nowhere
+            value += adjustment.value
+            gradient = gradient + adjustment.gradient
+            hessian = hessian + adjustment.hessian
         slopes = self.coordinates.squaring_slopes(point)
-        hessian = evaluation.hessian * slopes * slopes[:, None] + np.diag(2 * gradient * is_squared)
-        return State(point, points, value, gradient * slopes, hessian, evaluation)
+        hessian = hessian * slopes * slopes[:, None]
+        hessian += np.diag(2 * gradient * self.coordinates.is_squared)
+        return State(point, points, value, gradient * slopes, hessian, evaluation, adjustment)
+
+
+def _serves(state: State, point: Floats, points: int, detail: Detail) -> bool:
+    """Whether an adjusted state's plain evaluation is already the one that is wanted."""
+    if state.adjustment is None or state.points != points or state.evaluation.detail < detail:
+        return False
+    return np.array_equal(state.point, point)

@@ -10,7 +10,7 @@ import numpy as np
 
 from sm_combined.arrays import Bools, Floats
 from sm_combined.covariance.processes import Process
-from sm_combined.estimation.convergence import PARETO_LIMIT, ROUNDING_SHAPE, diagnose
+from sm_combined.estimation.convergence import PARETO_LIMIT, ROUNDING_SHAPE, diagnose, is_usable
 from sm_combined.estimation.local import Peak, local_maximum
 from sm_combined.estimation.newton import Effort, Halt, Quadratic
 from sm_combined.estimation.pareto import has_ridge, runaway, search_ridge
@@ -91,7 +91,13 @@ def _simpler_peak(problem: Problem, rule: Rule, most_steps: int) -> Iterator[Flo
 
 
 def _better(
-    problem: Problem, rule: Rule, peak: Peak, rival: Floats, effort: Effort, halt: Halt
+    problem: Problem,
+    rule: Rule,
+    peak: Peak,
+    rival: Floats,
+    effort: Effort,
+    halt: Halt,
+    height_only: bool,
 ) -> Peak:
     """The higher of this peak and the one above a rival start."""
     points, margin = peak.state.points, 1e-4 + problem.rounding_error
@@ -102,7 +108,7 @@ def _better(
         rival = scout.point
         if problem.values(rival, points, scout.evaluation).value < peak.state.value + margin:
             return peak
-    other = local_maximum(problem, rule, rival, problem.finite, effort, halt)
+    other = local_maximum(problem, rule, rival, problem.finite, effort, halt, None, height_only)
     return other if other.state.value > peak.state.value + margin else peak
 
 
@@ -111,7 +117,7 @@ def record(
 ) -> Optimum:
     """Add the covariance to the end of a search."""
     model = Quadratic(problem, peak.state, peak.free)
-    usable = model.is_concave and (failure is None or problem.separation is not None)
+    usable = model.is_concave and is_usable(problem, failure)
     covariance = model.covariance() if usable else np.full((peak.free.size,) * 2, np.nan)
     if problem.is_linear and usable:  # as in lme4 and SAS: (X'V^-1 X)^-1, apart from the rest
         fixed = problem.coordinates.fixed
@@ -123,14 +129,31 @@ def record(
 
 
 def maximise(
-    problem: Problem, rule: Rule, start: Floats | None, most_steps: int, thorough: bool = True
+    problem: Problem,
+    rule: Rule,
+    start: Floats | None,
+    most_steps: int,
+    thorough: bool = True,
+    *,
+    height_only: bool = False,
+    near: State | None = None,
 ) -> Optimum:
-    """Climb from ``start`` or our own guess, and if ``thorough`` wherever else may be higher."""
-    guess = place_separated(problem, starting_point(problem))
+    """Climb from ``start`` or our own guess, and if ``thorough`` wherever else may be higher.
+
+    With ``height_only`` the covariance is rough, which spares an exact Hessian. ``near`` is a state
+    close to the start, whose number of points and modes the climb sets out with.
+    """
+    guess = start
+    if start is None or thorough:
+        guess = place_separated(problem, starting_point(problem))
+    assert guess is not None
     halt = runaway(problem)
     effort = Effort(most_steps)
     origin = guess if start is None else place_separated(problem, start)
-    peak = local_maximum(problem, rule, origin, problem.finite, effort, halt)
+    points = None if near is None else near.points
+    peak = local_maximum(
+        problem, rule, origin, problem.finite, effort, halt, points, height_only, near
+    )
     out_of_steps = effort.taken >= most_steps
     if thorough and not out_of_steps:
         rivals = [] if start is None else [guess]
@@ -138,7 +161,7 @@ def maximise(
             rivals += _rival_starts(problem, peak, guess)
             rivals += _simpler_peak(problem, rule, most_steps)
         for rival in rivals:
-            peak = _better(problem, rule, peak, rival, Effort(most_steps), halt)
+            peak = _better(problem, rule, peak, rival, Effort(most_steps), halt, height_only)
         exact = problem.coordinates.shapes(peak.state.point).r >= ROUNDING_SHAPE
         if has_ridge(problem) and problem.separation is None and not exact:
             peak, at_limit = search_ridge(problem, rule, peak, guess)

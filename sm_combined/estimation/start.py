@@ -50,12 +50,24 @@ def starting_point(problem: Problem) -> Floats:
     return point
 
 
+def off_the_boundary(problem: Problem, point: Floats) -> Floats:
+    """The point with its zero variances a little way inside, where a climb can move them."""
+    if point.all():
+        return point
+    return np.where(point == 0, 0.3 * starting_point(problem), point)
+
+
 def place_separated(problem: Problem, point: Floats) -> Floats:
     """Move the coefficients that have no finite optimum to where they no longer matter."""
     separation, fixed = problem.separation, problem.coordinates.fixed
     if separation is None:
         return point
     point = point.copy()
+    moves = problem.design.response.drift * (
+        problem.predictor(point[fixed]) + problem.design.offset
+    )
+    if moves[separation.rows].min() >= _FAR_OUT:
+        return point
     reach = _FAR_OUT + abs(problem.predictor(point[fixed]) + problem.design.offset).max()
     point[fixed] += reach * separation.rotation.T @ separation.escape
     return point

@@ -153,8 +153,8 @@ class Family(ABC, Generic[R]):
     scaled: bool = False
 
     name: ClassVar[str]
-    #: The heritabilities that suit the family; the first is the default.
-    definitions: ClassVar[tuple[str, ...]] = DEFINITIONS
+    #: The heritabilities that suit the family, in the order that they are printed.
+    definitions: ClassVar[tuple[str, ...]] = ("observed", "narrow", "latent", "combined")
     mixing: ClassVar[str] = "Gamma"  # the distribution of the overdispersion effect
     is_time: ClassVar[bool] = False  # a larger predictor is then a smaller outcome
     is_discrete: ClassVar[bool] = False
@@ -209,6 +209,10 @@ class Family(ABC, Generic[R]):
         """What the shape r multiplies and adds to the predictor, if anything: log time, say."""
         return None
 
+    def coefficient_power(self, response: R) -> float:
+        """The power of the shape r by which coefficients are divided to be orthogonal to it."""
+        return 0.0
+
     def density(self, response: R, centre: Floats) -> Density:
         """The log-density, with ``centre`` taken off the shape covariate."""
         raise TypeError(f"The {self.name} family is integrated exactly, and has no table.")
@@ -240,6 +244,12 @@ class Family(ABC, Generic[R]):
     @abstractmethod
     def mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
         """The mean; infinite if there is none."""
+
+    def limiting_mean(self, eta: Floats) -> Floats:
+        """The mean at infinite predictors; NaN for NaN."""
+        return np.exp(-eta if self.is_time else eta).clip(
+            0, None if self.mean_scale == "log" else 1
+        )
 
     @abstractmethod
     def variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:

@@ -18,7 +18,7 @@ from scipy import optimize, special
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import NotEstimableError
 from sm_combined.families.base import Density, Family, Guess, Response, Shapes
-from sm_combined.families.censoring import censor
+from sm_combined.families.censoring import censor, timing_share
 from sm_combined.families.derivatives import Table, compose, keys
 from sm_combined.families.gamma import LARGEST_EXPONENT, gamma_term, log_gamma_moment
 from sm_combined.families.log_link import LogLinkFamily, log_expm1
@@ -303,6 +303,10 @@ class Weibull(Exponential):
     @property
     def symbols(self) -> str:
         return "r" + super().symbols
+
+    def coefficient_power(self, response: Times) -> float:
+        # Without censoring it is 1, which gives the coefficients of log time.
+        return timing_share(response.recorded, np.isfinite(response.upper), response.entry)
 
     def simpler(self) -> list[Family]:
         return Exponential(self.overdispersion).simpler() + super().simpler()

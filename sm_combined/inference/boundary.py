@@ -1,7 +1,10 @@
-"""Upper limits for variances estimated at zero, where a standard error says nothing."""
+"""Variances at or near zero, where a standard error says little: their limits, and their BLUPs."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+
+import numpy as np
 from scipy import special
 
 from sm_combined.arrays import Floats
@@ -20,3 +23,43 @@ def profile_end(fit: Fit, position: int, alpha: float) -> Floats | None:
         last = walk.stations[-1]
         fit.profile_ends[position, alpha] = last.point if last.root > root - 0.05 else None
     return fit.profile_ends[position, alpha]
+
+
+def profile_limit(fit: Fit, position: int, signed_root: float) -> float:
+    """The value of a parameter at which the root of the deviance is this."""
+    if (position, signed_root) not in fit.profile_limits:
+        walk = Walk(fit, parameter_target(fit, position), int(np.sign(signed_root)))
+        fit.profile_limits[position, signed_root] = walk.reach(abs(signed_root))
+    return fit.profile_limits[position, signed_root]
+
+
+def _fit_at(fit: Fit, point: Floats) -> Fit | None:
+    """The fit moved to another point, with its variances and shapes taken as known there."""
+    state = fit.problem.state(point, fit.optimum.state.points, fit.optimum.state)
+    if state.value == -np.inf:
+        return None
+    finite = slice(fit.n_finite)
+    covariance = np.zeros(state.hessian.shape)
+    covariance[finite, finite] = np.linalg.inv(-state.hessian[finite, finite])
+    return Fit.of(fit.problem, replace(fit.optimum, state=state, covariance=covariance))
+
+
+def cautious_fits(fit: Fit, position: int) -> list[Fit]:
+    """For each variance of a term that is under one standard error, the fit with it raised to one.
+
+    BLUPs shrink with their variance, and so do their errors, down to zero. But a small trial that
+    finds no variance has not shown its genotypes to be alike, so errors are taken at these fits too
+    (compare Li and Lahiri 2010). A variance that the data determine is left alone.
+    """
+    if position in fit.cautious_fits:
+        return fit.cautious_fits[position]
+    found = []
+    at = fit.coordinates.spans[position].at
+    for i in at.start + np.flatnonzero(fit.coordinates.is_bounded[at]):
+        in_errors = fit.params[i] / fit.standard_errors[i] if fit.params[i] else 0.0
+        if in_errors < 1:
+            walk = Walk(fit, parameter_target(fit, int(i)), 1)
+            walk.reach(1 - in_errors, 1e-3)
+            found.append(_fit_at(fit, walk.stations[-1].point))
+    fit.cautious_fits[position] = [other for other in found if other is not None]
+    return fit.cautious_fits[position]

@@ -6,16 +6,20 @@ gives what a single term's posterior cannot: covariances between levels and betw
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 
 from sm_combined.arrays import Floats
 from sm_combined.design.design import Rows
+from sm_combined.design.terms import RandomTerm
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.marginal_form import MarginalForm
 from sm_combined.inference.small_sample import equations_of
+from sm_combined.likelihood.gaussian import GaussianLikelihood
 from sm_combined.likelihood.grouped import GroupedLikelihood
 from sm_combined.likelihood.henderson import Equations
 from sm_combined.likelihood.laplace import SparseLaplace
@@ -35,10 +39,12 @@ class Conditional:
     equations: Equations | None = None  # of a linear or linearised model
 
     def absorbed(self, fit: Fit) -> tuple[Floats, Floats]:
-        """The effects that each column of X predicts, and the information that is left."""
+        """The effects that each finite column of X predicts, and the information that is left."""
+        finite = slice(fit.n_finite)
         if self.equations is not None:
-            return self.equations.design_effects, self.equations.information
-        x = np.dot(fit.coordinates.whiten.T, fit.design.exog.T)
+            information = self.equations.information[finite, finite]
+            return self.equations.design_effects[finite], information
+        x = np.dot(fit.coordinates.whiten[:, finite].T, fit.design.exog.T)
         sides = self.spherical(self.curvature.system.to_effects(x * self.weights))
         solved = self.curvature.factor.solve(sides)
         return solved, x * self.weights @ x.T - sides @ solved.T
@@ -102,13 +108,44 @@ def conditional_variances(fit: Fit, rows: Rows, terms: tuple[int, ...]) -> Float
         return fit.posterior.row_variances
     if is_off_knots or fit.problem.absorbed:
         return marginal.variances(terms)
-    joint, system, count = conditional(fit), fit.problem.system(), rows.offset.size
-    found, size = np.empty(count), max(_MOST_CELLS // system.size, 1)
-    for start in range(0, count, size):
-        part = np.arange(start, min(start + size, count))
-        weights = np.zeros((part.size, system.size))
-        for t in terms:
-            system.split(weights)[t][part - start, rows.codes[t][part]] = z[t][part]
-        weights = joint.spherical(weights)
-        found[part] = np.einsum("ij,ij->i", joint.curvature.factor.solve(weights), weights)
+    count = rows.offset.size
+    places = {t: (np.arange(count), rows.codes[t]) for t in terms}
+    shares = {
+        t: sparse.csr_array((np.ones(count), places[t]), (count, len(design.terms[t].levels)))
+        for t in terms
+    }
+    return variances_of(fit, row_weights(design.terms, shares, z))
+
+
+def row_weights(
+    terms: Sequence[RandomTerm], shares: Mapping[int, sparse.csr_array], z: Mapping[int, Floats]
+) -> sparse.csr_array:
+    """Each row's weights on all the effects, from its share in each level and its design."""
+    count, blocks = len(next(iter(z.values()))), []
+    for t, term in enumerate(terms):
+        width = len(term.effects)
+        if t not in shares:
+            blocks.append(sparse.csr_array((count, len(term.levels) * width)))
+            continue
+        cells = shares[t].tocoo()
+        columns = width * cells.col[:, None] + np.arange(width)
+        values = cells.data[:, None] * z[t][cells.row]
+        places = cells.row.repeat(width), columns.ravel()
+        blocks.append(sparse.csr_array((values.ravel(), places), (count, len(term.levels) * width)))
+    return sparse.csr_array(sparse.hstack(blocks))
+
+
+def variances_of(fit: Fit, weights: sparse.csr_array) -> Floats:
+    """The conditional variance of weighted sums of the effects of the orthonormal columns."""
+    likelihood = fit.problem.likelihood
+    if isinstance(likelihood, GaussianLikelihood):
+        curvature, weights = equations_of(fit).curvature, likelihood.in_system(weights)
+    else:
+        curvature = conditional(fit).curvature
+    system = curvature.system
+    found, size = np.empty(weights.shape[0]), max(_MOST_CELLS // system.size, 1)
+    for start in range(0, found.size, size):
+        part = slice(start, start + size)
+        sides = system.transform(weights[part].toarray(), curvature.factors)
+        found[part] = np.einsum("ij,ij->i", curvature.factor.solve(sides), sides)
     return found

@@ -1,7 +1,7 @@
 """Likelihood-ratio tests of the variance parameters: SAS's COVTEST.
 
-The null model is refitted by the fit's own rule. Under pseudo-likelihood both models use the full
-model's final pseudo-data.
+The null model is refitted by the fit's own rule, adjusted if the fit was. Under pseudo-likelihood
+both models use the full model's final pseudo-data.
 """
 
 from __future__ import annotations
@@ -136,9 +136,9 @@ def refit_null(fit: Fit, plain: Problem, null: Null) -> tuple[float, Restriction
     if (df := plain.coordinates.size - problem.coordinates.size) == 0:
         raise NotEstimableError("This hypothesis restricts no parameter of the model.")
     if expansion is None:
-        optimum = estimate(problem, rule, None, MOST_STEPS).optimum
+        null_fit = estimate(problem, rule, None, MOST_STEPS)
     else:
         problem = freed(problem, rule).linearised(rule.method, expansion, rule.nobound)
-        optimum = maximise(problem, rule, None, MOST_STEPS, thorough=False)
-    value = optimum.state.value if optimum.failure is None else np.nan
+        null_fit = Fit.of(problem, maximise(problem, rule, None, MOST_STEPS, thorough=False))
+    value = null_fit.objective if null_fit.is_usable else np.nan
     return value, Restriction(df, 0 if rule.nobound else min(bounded, df))

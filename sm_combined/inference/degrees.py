@@ -10,7 +10,9 @@ import numpy as np
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.design.terms import RandomTerm
+from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
+from sm_combined.inference.conditional import conditional
 from sm_combined.inference.small_sample import SmallSample
 
 METHODS = (
@@ -28,12 +30,15 @@ _SAS_NAMES = {
     "between-within": ("bw", "betwithin"),
     "kenward-roger": ("kr",),
 }
+# With this many subjects, t is within 5% of z, so it hardly matters which a shape is given.
+_MANY_SUBJECTS = 30
 
 
 def _rank_with_effects(fit: Fit, count: int) -> int:
     """The rank of X beside the Z of the first ``count`` effects, taken term by term.
 
     As variances grow, the trace of the hat matrix tends to a rank, and the sparse factor gives it.
+    Rows that separation fits perfectly tell nothing, and are left out.
     """
     system, design, rows = fit.problem.system(), fit.design, fit.problem.n_rows
     firsts = np.cumsum([0, *(len(term.effects) for term in design.terms)])
@@ -41,13 +46,14 @@ def _rank_with_effects(fit: Fit, count: int) -> int:
         np.diag(first + np.arange(len(term.effects)) < count) * 3e4 / np.sqrt(term.sizes.max())
         for first, term in zip(firsts, design.terms, strict=False)
     ]
-    curvature = system.factorise(system.cross_products(np.ones(rows)), factors)
+    weights = fit.ordinary_rows.astype(float)
+    curvature = system.factorise(system.cross_products(weights), factors)
     assert curvature is not None
     x = np.dot(fit.coordinates.whiten.T, design.exog.T)
-    u = curvature.factor.solve(system.transform(system.to_effects(x), factors))
-    left = x - system.to_rows(system.transform(u, factors), rows)
+    u = curvature.factor.solve(system.transform(system.to_effects(x * weights), factors))
+    left = (x - system.to_rows(system.transform(u, factors), rows)) * weights
     outside = np.linalg.eigvalsh(left @ left.T / rows) > 1e-9
-    return round(curvature.row_variances(rows).sum()) + int(outside.sum())
+    return round(curvature.row_variances(rows) @ weights) + int(outside.sum())
 
 
 def _constant_within(term: RandomTerm, values: Floats) -> bool:
@@ -63,7 +69,12 @@ def containment(fit: Fit, by_data: bool) -> Floats:
     variables, or else what is left of the rows. ``(x|g)`` is two such effects, g and x:g. With
     ``by_data``, a name has also every variable that is constant within its levels.
     """
-    design, rows = fit.design, fit.problem.n_rows
+    design, rows = fit.design, int(fit.ordinary_rows.sum())
+    if any(term.is_off_knots for term in design.terms):
+        raise NotEstimableError(
+            "Containment counts effects, and a process at continuous times has no set number of "
+            "them. Use df='satterthwaite' or 'between-within'."
+        )
     names = [
         (term.name, {*term.name.split(":"), *design.encoder.variables(effect)})
         for term in design.terms
@@ -76,8 +87,8 @@ def containment(fit: Fit, by_data: bool) -> Floats:
         for variables in (variables for name, variables in names if name == term.name):
             variables.update(*map(design.encoder.variables, outer))
     ends = [end for end in range(1, len(names) + 1) if names[end - 1 : end] != names[end : end + 1]]
-    ranks = [len(design.exog_names), *(_rank_with_effects(fit, end) for end in ends)]
-    df = np.empty(ranks[0])
+    ranks = [fit.n_finite, *(_rank_with_effects(fit, end) for end in ends)]
+    df = np.empty(len(design.exog_names))
     for name, columns in design.fixed_terms.items():
         wanted = design.encoder.variables(name)
         added = [
@@ -142,7 +153,41 @@ def _default_method(fit: Fit) -> str:
         return "satterthwaite"
     if fit.reporting.clusters is not None and (problem.is_gaussian or fit.reporting.corrected):
         return "clusters"
-    return "nesting" if len(fit.design.terms) > 1 or problem.is_linear else "subjects"
+    terms = fit.design.terms
+    if not terms:
+        return "residual"
+    # Where the design gives every coefficient what NLMIXED does, and that is many, follow NLMIXED.
+    is_one_way = (
+        len(terms) == 1 and terms[0].effects == ("Intercept",) and not terms[0].relationship
+    )
+    is_mean_only = problem.has_constant and len(fit.design.exog_names) == 1
+    if is_one_way and is_mean_only and not problem.is_linear and fit.df >= _MANY_SUBJECTS:
+        return "subjects"
+    return "nesting"
+
+
+def _among_relatives(fit: Fit) -> Floats:
+    """Satterthwaite's degrees of freedom by coefficient, from differences of the information.
+
+    Containment counts related individuals as if they were unrelated, though a mean over ten
+    families rests on ten.
+    """
+    finite, first = slice(fit.n_finite), fit.coordinates.fixed.stop
+    whiten = fit.coordinates.whiten[:, finite]
+
+    def variances(point: Floats) -> Floats:
+        information = conditional(fit, point).absorbed(fit)[1]
+        return np.einsum("ij,ji->i", whiten, np.linalg.solve(information, whiten.T))
+
+    at_estimate, spread = variances(fit.point), fit.optimum.covariance[first:, first:]
+    gradients = np.zeros((len(spread), first))
+    for j in np.flatnonzero(spread.diagonal() > 0):
+        moved = fit.point.copy()
+        step = 1e-3 * np.sqrt(spread[j, j])
+        moved[first + j] += step
+        gradients[j] = (variances(moved) - at_estimate) / step
+    noise = (spread @ gradients * gradients).sum(axis=0)
+    return 2 * fit.cov_params.diagonal()[:first] ** 2 / np.maximum(noise, 1e-300)
 
 
 class Degrees:
@@ -155,10 +200,11 @@ class Degrees:
         if self.is_estimated and not (fit.problem.is_gaussian and fit.reporting.clusters is None):
             raise ValueError(f"df={rule!r} is for LinearMixed, with its model-based covariance.")
         width, terms = len(fit.design.exog_names), fit.design.terms
-        self.by_parameter = np.full(fit.params.size, float(max(fit.problem.n_rows - width, 1)))
+        residual = max(fit.ordinary_rows.sum() - fit.n_finite, 1)
+        self.by_parameter = np.full(fit.params.size, float(residual))
         for span in fit.coordinates.spans:
             self.by_parameter[span.at] = span.term.df
-        self.is_estimated &= fit.params.size > width + 1 and fit.optimum.failure is None
+        self.is_estimated &= 0 < width < fit.params.size - 1 and fit.optimum.failure is None
         if not isinstance(rule, str):
             self.by_parameter[:] = rule
         elif rule == "subjects":
@@ -170,6 +216,10 @@ class Degrees:
             self.by_parameter[:] = units - 1
         elif rule in ("nesting", "containment") and terms:
             self.by_parameter[:width] = containment(fit, by_data=rule == "nesting")
+            is_related = any(term.relationship for term in terms)
+            if rule == "nesting" and is_related and fit.is_usable and not fit.problem.is_linear:
+                by_design = self.by_parameter[:width]
+                self.by_parameter[:width] = np.fmin(by_design, _among_relatives(fit)).clip(1)
         elif rule == "between-within" and terms:
             self.by_parameter[:width] = between_within(fit)
         elif self.is_estimated:

@@ -73,7 +73,7 @@ def standardised_effects(fit: Fit, position: int) -> Floats:
     modes, _, variances, _ = predicted_effects(fit, position)
     whiten, covariances = term.covariance.whiten, fit.posterior.terms[position].covariances
     explained = variances - np.einsum("ij,gjk,ik->gi", whiten, covariances, whiten)
-    return (modes / np.sqrt(np.maximum(explained, 1e-9 * variances + 1e-300)))[term.sizes > 0]
+    return (modes / np.sqrt(np.maximum(explained, 1e-9 * variances + 1e-300)))[term.informative]
 
 
 def check_statistics(fit: Fit, rng: np.random.Generator) -> dict[str, tuple[float, float]]:
@@ -90,6 +90,6 @@ def check_statistics(fit: Fit, rng: np.random.Generator) -> dict[str, tuple[floa
     for position, term in enumerate(fit.design.terms):
         for effect, values in zip(term.effects, standardised_effects(fit, position).T, strict=True):
             name = term.name if len(term.effects) == 1 else f"{term.name}, {effect}"
-            if term.n_recorded > 3:
+            if term.n_informative > 3:
                 found[f"normality({name})"] = _crookedness(values), 0.0
     return found

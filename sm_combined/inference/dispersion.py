@@ -1,4 +1,4 @@
-"""Whether counts vary less than a Poisson law allows."""
+"""Signs that a fit understates the variances: underdispersion, and sparse pseudo-data."""
 
 import numpy as np
 
@@ -6,6 +6,8 @@ from sm_combined.estimation.fit import Fit
 from sm_combined.families.counts import Poisson
 
 _ONE_PERCENT = -2.326
+# A row's information on its predictor: a count's mean, or n p (1 - p), which for 0/1 is up to 1/4.
+_LEAST_INFORMATION = 1.0
 
 
 def underdispersion(fit: Fit) -> float | None:
@@ -36,4 +38,19 @@ def underdispersion_note(fit: Fit) -> str | None:
         f"The counts are underdispersed: their variance is {ratio:.2f} of the Poisson variance. "
         "This fit cannot go below Poisson, so it understates heritability and the ICC. With a "
         "gamma effect, fit(method='moments') can."
+    )
+
+
+def pseudo_likelihood_note(fit: Fit) -> str | None:
+    """What to say of a pseudo-likelihood fit whose rows are too sparse for its linearisation."""
+    if fit.problem.expansion is None or not fit.design.terms:
+        return None
+    response = fit.design.response
+    working_variances = fit.family.linearise(response, fit.problem.expansion)[1]
+    if np.median(1 / working_variances) >= _LEAST_INFORMATION:
+        return None
+    return (
+        "These records are 0/1 or mostly small counts, so pseudo-likelihood gives variances and "
+        "heritabilities that are too low, often by 40% in small groups of 0/1 records. Use the "
+        "default method."
     )

@@ -12,9 +12,10 @@ from sm_combined.design.design import Design
 from sm_combined.design.formula import factors_of
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
-from sm_combined.estimation.methods import estimate, rule_as_used
+from sm_combined.estimation.methods import MOST_STEPS, estimate, rule_as_used
 from sm_combined.estimation.problem import Problem
-from sm_combined.linalg.whitening import triangular_factor
+from sm_combined.inference.degrees import Degrees
+from sm_combined.inference.held_variances import held_f_test, with_fixed_part
 
 
 def droppable(design: Design) -> dict[str, np.ndarray]:
@@ -28,38 +29,31 @@ def droppable(design: Design) -> dict[str, np.ndarray]:
     }
 
 
-def _with_columns(design: Design, columns: np.ndarray) -> Design:
-    exog, names = design.exog[:, columns], tuple(design.exog_names[i] for i in columns)
-    return replace(
-        design, exog=exog, exog_names=names, exog_factor=triangular_factor(exog), fixed_terms={}
-    )
-
-
-def drop_one(fit: Fit, problem: Problem, most_steps: int) -> pd.DataFrame:
-    """Refit without each droppable term, by the fit's own integration rule and never by REML."""
+def drop_one(fit: Fit, problem: Problem, degrees: Degrees) -> pd.DataFrame:
+    """Refit without each droppable term, by maximum likelihood and the fit's own integration."""
     if not fit.optimum.rule.has_likelihood:
         raise NotEstimableError(
             "This fit has no likelihood to compare. Use f_test(), or fit by ML."
         )
     fit.require_maximum("likelihood-ratio tests")
-    rule = rule_as_used(fit)
+    rule, whole = replace(rule_as_used(fit), reml=False), fit.llf
     if rule.method == "reml":
         rule = replace(rule, method="ml")
-        fit = estimate(problem, rule, None, most_steps)
-    rows = {"<none>": (np.nan, fit.llf, -2 * fit.llf + 2 * fit.params.size, np.nan, np.nan)}
-    for name, columns in droppable(problem.design).items():
-        smaller = Problem(problem.family, _with_columns(problem.design, columns), problem.system)
-        refit = estimate(smaller, rule, None, most_steps)
-        llf, df = (
-            np.nan if refit.optimum.failure else refit.llf,
-            fit.params.size - refit.params.size,
-        )
-        statistic = np.maximum(2 * (fit.llf - llf), 0)
-        rows[name] = (
-            df,
-            llf,
-            -2 * llf + 2 * refit.params.size,
-            statistic,
-            special.chdtrc(df, statistic),
-        )
-    return pd.DataFrame(rows, index=["df", "llf", "aic", "statistic", "p"]).T
+        whole = estimate(problem, rule, None, MOST_STEPS).llf
+    design = problem.design
+    rows = {"<none>": {"llf": whole, "aic": -2 * whole + 2 * fit.params.size}}
+    for name, columns in droppable(design).items():
+        refit = estimate(with_fixed_part(problem, design.exog[:, columns]), rule, None, MOST_STEPS)
+        llf = refit.llf if refit.is_usable else np.nan
+        df = fit.params.size - refit.params.size
+        statistic = np.maximum(2 * (whole - llf), 0)
+        row = {"df": df, "llf": llf, "aic": -2 * llf + 2 * refit.params.size}
+        row |= {"statistic": statistic, "p": special.chdtrc(df, statistic)}
+        if fit.is_restricted:
+            term = design.fixed_terms[name]
+            test = held_f_test(fit, degrees, np.eye(len(design.exog_names))[term], term=term)
+            row |= {"F": test.F, "den_df": test.den_df, "p": test.p}
+        rows[name] = row
+    f_columns = ["F", "den_df"] if fit.is_restricted else []
+    headings = ["df", "llf", "aic", "statistic", *f_columns, "p"]
+    return pd.DataFrame(list(rows.values()), list(rows), headings, dtype=float)

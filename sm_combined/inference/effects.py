@@ -14,6 +14,7 @@ import numpy as np
 
 from sm_combined.arrays import Floats
 from sm_combined.estimation.fit import Fit
+from sm_combined.inference.boundary import cautious_fits
 
 
 class Effects(NamedTuple):
@@ -53,3 +54,13 @@ def predicted_effects(fit: Fit, position: int) -> Effects:
     conditional = np.einsum("gik,ik->gi", whiten @ covariances, whiten)
     prior = np.outer(term.own_kinship, term.covariance.matrix(fit.point[span.at]).diagonal())
     return with_errors(fit, modes @ whiten.T, conditional, d_modes @ whiten.T, prior)
+
+
+def reported_effects(fit: Fit, position: int) -> Effects:
+    """`predicted_effects`, with errors that do not vanish along with the variance."""
+    effects = predicted_effects(fit, position)
+    errors = effects.error_variances
+    for other in cautious_fits(fit, position):
+        there = predicted_effects(other, position)
+        errors = np.fmax(errors, there.error_variances + (there.modes - effects.modes) ** 2)
+    return effects._replace(error_variances=errors)

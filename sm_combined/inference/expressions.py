@@ -16,6 +16,7 @@ from scipy import special
 from sm_combined.arrays import Floats
 from sm_combined.errors import listing
 from sm_combined.estimation.fit import Fit
+from sm_combined.inference.infinite import infinite_part
 
 _FUNCTIONS = {
     **{name: getattr(np, name) for name in ("exp", "log", "sqrt", "expm1", "log1p", "tanh", "pi")},
@@ -27,6 +28,7 @@ _FUNCTIONS = {
     "np": np,
     "__builtins__": {},
 }
+_FURTHER = 40.0  # on the link scale: enough to show whether a function has a finite limit
 _RECIPROCALS = {"gamma_shape": "gamma_variance", "beta_precision": "beta_dispersion"}
 
 
@@ -157,3 +159,17 @@ def linearised(given: Any, fit: Fit) -> tuple[list[str], Floats, Floats]:
         np.concatenate([function.values(fit.params) for function in functions]),
         np.vstack([function.jacobian(fit.params, fit.standard_errors) for function in functions]),
     )
+
+
+def limits_of(given: Any, fit: Fit) -> Floats:
+    """What the functions tend to as the infinite coefficients go on; NaN where that is open."""
+    values, jacobian = linearised(given, fit)[1:]
+    fixed, separation = fit.coordinates.fixed, fit.problem.separation
+    assert separation is not None
+    further = fit.point.copy()
+    further[fixed] += _FURTHER * separation.rotation.T @ separation.escape
+    params = fit.coordinates.reported(further)
+    beyond = np.concatenate([function.values(params) for function in read_functions(given, fit)])
+    signs = infinite_part(fit, jacobian[:, fixed])
+    has_settled = np.isclose(beyond, values, rtol=0, atol=1e-12) & ~np.isnan(signs)
+    return np.where(has_settled, beyond.round(12), signs)

@@ -5,6 +5,7 @@ The family gives each ratio for a row. Here they are averaged, differentiated an
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -18,7 +19,8 @@ from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference import delta
 from sm_combined.inference.boundary import profile_end
-from sm_combined.inference.limits import critical_value
+from sm_combined.inference.limits import NEARLY_NORMAL, critical_value
+from sm_combined.inference.population import variance_factor
 from sm_combined.inference.profile import Target, Walk
 from sm_combined.inference.reliability import heritability_of_means
 from sm_combined.inference.replicates import bootstrap_limits
@@ -26,6 +28,7 @@ from sm_combined.inference.replicates import bootstrap_limits
 #: The additive variance over the variance between families of each kind.
 FAMILY_MULTIPLES = {None: 1, "half_sib": 4, "full_sib": 2}
 _MANY_ROWS = 10_000
+_SMALL_ERROR = 0.01  # of a share: too small for the skew of its limits to matter
 
 
 def genetic_terms(fit: Fit, call: str = "heritability(genetic=") -> tuple[int, ...]:
@@ -63,15 +66,19 @@ def require_replication(fit: Fit, positions: tuple[int, ...]) -> None:
             )
 
 
+def is_of_individuals(term: RandomTerm, terms: Sequence[RandomTerm]) -> bool:
+    """Whether related levels have one record each, or a permanent effect beside their own."""
+    if term.relationship is None:
+        return False
+    unrelated = (other for other in terms if other is not term and not other.relationship)
+    has_twin = any(other.determines(term) and term.determines(other) for other in unrelated)
+    return has_twin or term.sizes.max() == 1
+
+
 def require_families(fit: Fit, positions: tuple[int, ...]) -> None:
     """Refuse to scale up the variance of individuals' own breeding values."""
-    terms = fit.design.terms
-    for term in (terms[t] for t in positions if terms[t].relationship):
-        has_twin = any(
-            o is not term and o.determines(term) and term.determines(o) and not o.relationship
-            for o in terms
-        )
-        if has_twin or term.sizes.max() == 1:
+    for term in (fit.design.terms[t] for t in positions):
+        if is_of_individuals(term, fit.design.terms):
             raise ValueError(
                 f"design= is for the effects of families, but the levels of {term.name!r} are "
                 "individuals, whose variance is the additive one already. Leave out design=."
@@ -97,7 +104,7 @@ def _errors_of_z(fit: Fit, term: RandomTerm, alpha: float) -> tuple[Floats, floa
     is too low as well. The last value is the divisor of the sum of squares between groups.
     """
     between, within = term.df, max(fit.problem.n_rows - term.n_recorded, term.df)
-    divisor = between if fit.problem.criterion.startswith("r") else term.n_recorded
+    divisor = between if fit.is_restricted else term.n_informative
     ratios = special.fdtri(between, within, np.array([1 - alpha / 2, alpha / 2]))
     return -np.log(ratios * between / divisor), np.sqrt(2 / divisor + 2 / within), divisor
 
@@ -113,7 +120,10 @@ def _level_at_zero(fit: Fit, term: RandomTerm, alpha: float) -> float:
 
 @dataclass(frozen=True)
 class RatioEstimate:
-    """A ratio at each of some rows, or its mean over them. ``terms`` are in its numerator."""
+    """A ratio at each of some rows, or its mean over them or over each of their ``cells``.
+
+    ``terms`` are in its numerator, and the ``excluded`` ones in neither that nor its denominator.
+    """
 
     fit: Fit
     rows: Rows
@@ -121,7 +131,28 @@ class RatioEstimate:
     definition: str
     averaged: bool
     multiple: int = 1
-    in_base: bool = True
+    in_base: bool = False
+    excluded: tuple[int, ...] = ()
+    cells: Ints | None = None  # a code for each row
+
+    @cached_property
+    def _factors(self) -> Floats:
+        """What each term's variance is multiplied by, as (terms, 1)."""
+        terms = self.fit.design.terms
+        factors = np.array([1.0 if self.in_base else variance_factor(term) for term in terms])
+        factors[list(self.excluded)] = 0
+        return factors[:, None]
+
+    @cached_property
+    def _cell_of(self) -> Ints:
+        return np.zeros(self.rows.offset.size, np.intp) if self.cells is None else self.cells
+
+    def _reduce(self, by_row: Floats) -> Floats:
+        if not self.averaged:
+            return by_row
+        if self.cells is None:
+            return by_row.mean(axis=0, keepdims=True)
+        return np.array([by_row[self.cells == c].mean(axis=0) for c in range(self.cells.max() + 1)])
 
     def _central(self, by_row: Floats) -> Floats:
         """A negative gamma variance leaves the largest means almost no variance, or none.
@@ -129,26 +160,23 @@ class RatioEstimate:
         Their ratios would swamp an average, so the ratio is then that of the average predictor.
         """
         if self.averaged and self.fit.has_negative_gamma:
-            return np.broadcast_to(by_row.mean(axis=0), by_row.shape)
+            return self._reduce(by_row)[self._cell_of]
         return by_row
 
     def _by_row(self, point: Floats, shift: float = 0.0) -> Floats:
         fit = self.fit
         if self.definition == "mean":
-            point = point + shift * np.pad(
-                fit.problem.level, (0, point.size - fit.coordinates.fixed.stop)
-            )
-            return np.array([heritability_of_means(fit, self.terms[0], point)])
+            point = point.copy()
+            point[fit.coordinates.fixed] += shift * fit.problem.level
+            designs = self._reduce(self.rows.designs[self.terms[0]])
+            return heritability_of_means(fit, self.terms[0], point, designs)[self._cell_of]
         eta = self._central(fit.fixed_part(self.rows, point)) + shift
-        parts = fit.variances(self.rows, point, self.in_base)
+        parts = fit.variances(self.rows, point, in_base=True) * self._factors
         total, genetic = parts.sum(axis=0), parts[list(self.terms)].sum(axis=0)
         shapes = fit.shapes_at(self.rows, point)
         if point is not fit.point and self.definition != "latent":
             shapes = fit.family.with_variance(shapes)  # so that limits can pass its end
         return fit.family.share(self.definition, eta, total, genetic, shapes)
-
-    def _reduce(self, by_row: Floats) -> Floats:
-        return by_row.mean(axis=0, keepdims=True) if self.averaged else by_row
 
     @cached_property
     def by_row(self) -> Floats:
@@ -189,6 +217,28 @@ class RatioEstimate:
         found = whole - (count - 1) * (z.mean(axis=0) - whole), z.std(axis=0) * np.sqrt(count - 1)
         return found if np.isfinite(found).all() else None
 
+    @cached_property
+    def needs_profile(self) -> bool:
+        """Whether relatives inform the ratio so weakly that its likelihood is skewed.
+
+        The skew depends on the families, which no group size describes.
+        """
+        fit = self.fit
+        if self.definition == "mean" or not any(
+            fit.design.terms[t].relationship for t in self.terms
+        ):
+            return False
+        is_precise = (self.estimate > NEARLY_NORMAL * self.se) | (self.se < _SMALL_ERROR)
+        return not is_precise.all() and fit.reporting.clusters is None
+
+    def default_limits(self, alpha: float) -> tuple[Floats, Floats]:
+        """By the delta method, or from the profile where that is needed and can be had."""
+        if self.needs_profile:
+            lower, upper = self.profile_limits(alpha)
+            if not np.isnan(lower + upper).any():
+                return lower, upper
+        return self.delta_limits(alpha)
+
     def delta_limits(self, alpha: float) -> tuple[Floats, Floats]:
         """On Fisher's z for a mean group size; at a boundary, from the variances' profiles."""
         fit, share = self.fit, np.minimum(self.estimate / self.multiple, 1 - 1e-16)
@@ -203,7 +253,9 @@ class RatioEstimate:
         quantiles = [-critical, critical] if jackknifed else reach / error
         odds = np.exp(np.minimum(z + np.outer(quantiles, spread), 500))
         ends = (odds - 1) / (odds + size - 1)
-        if term.relationship:  # relatives inform the ratio, not groups, so z is not the scale
+        if (
+            term.relationship and self.definition != "mean"
+        ):  # relatives inform the ratio, not groups, so z is not the scale
             ends = share + np.outer([-1, 1], critical * se)
         lower, upper = np.clip(ends, 0 if term.covariance.is_bounded else -1, 1)
         if (stuck := np.isnan(self.se)).any():
@@ -222,8 +274,11 @@ class RatioEstimate:
     def _target(self, row: int) -> Target:
         is_bounded = all(self.fit.design.terms[t].covariance.is_bounded for t in self.terms)
         own = self if self.averaged else replace(self, rows=self.rows.take(np.array([row])))
+        place = row if self.averaged else 0
         return Target(
-            lambda point: (own._at(point)[0], own._gradient(point)[0]), is_bounded - 1.0, 1.0
+            lambda point: (own._at(point)[place], own._gradient(point)[place]),
+            is_bounded - 1.0,
+            1.0,
         )
 
     def profile_limits(self, alpha: float) -> tuple[Floats, Floats]:

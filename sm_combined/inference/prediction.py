@@ -84,11 +84,10 @@ class RowEstimate:
     def _slopes(self) -> tuple[Floats, Floats]:
         return delta.slopes(self.fit, self.at, self.fit.point)
 
-    @cached_property
-    def gradient(self) -> Floats:
-        """The total derivative in the point, as (rows, coordinates)."""
-        fit, (in_eta, gradient) = self.fit, self._slopes
-        moves = np.zeros(gradient.shape)
+    def _effect_derivatives(self) -> Floats:
+        """Of `effects` in the likelihood's parameters, as (rows, parameters)."""
+        fit = self.fit
+        moves = np.zeros((self.rows.offset.size, fit.point.size))
         for t in self.known:
             if self._marginal.is_needed(t):
                 moves[:, fit.coordinates.fixed] += self._marginal.moves(t)
@@ -96,16 +95,26 @@ class RowEstimate:
             d_modes = fit.posterior.terms[t].d_modes.transpose(2, 1, 0)
             for column, by_level in zip(self._columns(t).T, d_modes, strict=True):
                 moves += column[:, None] * by_level[self.rows.codes[t]]
-        moves *= fit.coordinates.squaring_slopes(fit.point)
+        return moves
+
+    @cached_property
+    def gradient(self) -> Floats:
+        """The total derivative in the point, as (rows, coordinates)."""
+        fit = self.fit
+        in_eta, gradient = self._slopes
+        moves = self._effect_derivatives() * fit.coordinates.squaring_slopes(fit.point)
         moves[:, fit.coordinates.fixed] += self.rows.exog @ fit.coordinates.whiten
         return gradient + in_eta[:, None] * moves
+
+    @cached_property
+    def conditional_variances(self) -> Floats:
+        """Of `effects`, given the data and the parameters."""
+        return conditional_variances(self.fit, self.rows, self.known)
 
     def se(self, covariance: Floats | None = None) -> Floats:
         """By the point's own covariance, or by another."""
         covariance = self.fit.optimum.covariance if covariance is None else covariance
         variances = delta.variances(self.gradient, covariance)
         if self.known:
-            variances += self._slopes[0] ** 2 * conditional_variances(
-                self.fit, self.rows, self.known
-            )
+            variances += self._slopes[0] ** 2 * self.conditional_variances
         return np.sqrt(variances)

@@ -115,6 +115,8 @@ class Walk:
         self._room = room * (~fit.optimum.free & fit.problem.finite)
         spread = np.sqrt(abs(gradient @ fit.optimum.covariance @ gradient))
         spread += abs(np.nan_to_num(target.at(fit.point + self._room)[0] - value))
+        # An adjustment's Hessian is learnt along the way, so each climb takes over the last one's.
+        self._last = state if fit.problem.adjusted else None
         self.stations = [Station(value, 0.0, 1 / float(spread or 1), fit.point, state.points)]
 
     def _climb(self, start: Station, wanted: float, slope: float, rise: float) -> Station | None:
@@ -132,6 +134,7 @@ class Walk:
             runaway(problem),
             start.points,
             True,
+            self._last,
         )
         state = peak.state
         roots = abs(state.point[fit.coordinates.is_root]) - 3 * abs(
@@ -143,8 +146,9 @@ class Walk:
             or (roots > _LARGEST_ROOT * problem.setting.unit).any()
         ):
             return None
+        self._last = state if problem.adjusted else None
         value = self._target.at(state.point)[0]
-        root = np.sqrt(2 * max(fit.llf - state.evaluation.value, 0))
+        root = np.sqrt(2 * max(fit.objective - state.likelihood, 0))
         slope = weight * self._side * (goal - value)
         rise = slope / root if root > 1e-3 and slope > 0 else rise / 3
         self.stations.append(Station(value, root, rise, state.point, state.points))

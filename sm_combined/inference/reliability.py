@@ -15,24 +15,30 @@ from sm_combined.estimation.fit import Fit
 from sm_combined.inference.conditional import conditional
 
 
-def heritability_of_means(fit: Fit, position: int, point: Floats) -> float:
-    """Over the recorded levels of a term, for their effect in the average row."""
+def heritability_of_means(fit: Fit, position: int, point: Floats, designs: Floats) -> Floats:
+    """Over the levels that have a term's effects and records, at each row of the term's design."""
     span, joint = fit.coordinates.spans[position], conditional(fit, point)
     term, curvature, system = span.term, joint.curvature, joint.curvature.system
-    recorded, z = term.sizes > 0, term.design.mean(axis=0) @ term.covariance.whiten
-    if not (variance := z @ term.covariance.whitened(point[span.at]) @ z) > 0:
-        return 0.0
-    together = np.zeros(system.size)
-    system.split(together)[position][recorded] = z
-    together = joint.spherical(together)
-    errors = np.einsum("i,gij,j->", z, curvature.level_covariances()[position][recorded], z)
-    errors -= together @ curvature.factor.solve(together) / term.n_recorded
+    covariances = curvature.level_covariances()[position]
     solved, information = joint.absorbed(fit)
-    moves = system.split(solved)[position][:, recorded] @ (z @ curvature.factors[position])
-    moves -= moves.mean(axis=1, keepdims=True)
-    errors += (moves * np.linalg.solve(information, moves)).sum()
-    spread = term.n_recorded - 1.0
-    if term.relationship:
-        total = term.relationship.times(recorded[:, None].astype(float))[recorded].sum()
-        spread = term.relationship.diagonal[recorded].sum() - total / term.n_recorded
-    return float(1 - errors / (variance * spread))
+
+    def at(design: Floats) -> float:
+        levels = term.informative & ~(term.lacks | (design == 0)).all(axis=1)
+        count, z = levels.sum(), design @ term.covariance.whiten
+        if not (variance := z @ term.covariance.whitened(point[span.at]) @ z) > 0:
+            return 0.0
+        together = np.zeros(system.size)
+        system.split(together)[position][levels] = z
+        together = joint.spherical(together)
+        errors = np.einsum("i,gij,j->", z, covariances[levels], z)
+        errors -= together @ curvature.factor.solve(together) / count
+        moves = system.split(solved)[position][:, levels] @ (z @ curvature.factors[position])
+        moves -= moves.mean(axis=1, keepdims=True)
+        errors += (moves * np.linalg.solve(information, moves)).sum()
+        spread = count - 1.0
+        if term.relationship:
+            total = term.relationship.times(levels[:, None].astype(float))[levels].sum()
+            spread = term.relationship.diagonal[levels].sum() - total / count
+        return float(1 - errors / (variance * spread))
+
+    return np.array([at(design) for design in designs])

@@ -15,7 +15,6 @@ from sm_combined.design.design import Rows
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.methods import MOST_STEPS, estimate, rule_as_used
-from sm_combined.estimation.points import Rule
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.start import starting_point
 from sm_combined.families.base import Response
@@ -24,7 +23,7 @@ from sm_combined.inference.limits import critical_value
 
 def require_simulable(fit: Fit) -> None:
     """Refuse a fit that is no distribution."""
-    if fit.optimum.failure is not None and fit.problem.separation is None:
+    if not fit.is_usable:
         raise NotEstimableError(f"There is no fitted model to simulate from. {fit.optimum.failure}")
     fit.require_distribution("simulations")
 
@@ -85,7 +84,7 @@ class Refitter:
             self._start = np.where(plain.coordinates.is_root, start + 0.1 * guess, start)
         elif self._rule.points is None and fit.optimum.state.points > 1:
             # The fit's own points leave an error far below that of the sampling.
-            self._rule = Rule("quad", fit.optimum.state.points)
+            self._rule = replace(self._rule, method="quad", points=fit.optimum.state.points)
             misses = (starting_point(plain) - fit.point) ** 2
             if (misses < fit.optimum.covariance.diagonal()).all():
                 self._start = None  # so good a guess is nearer a refit than these estimates are

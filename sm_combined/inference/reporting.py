@@ -54,7 +54,7 @@ def read_reporting(design: Design, cov_type: Any, cov_kwds: Any, df: Any) -> Rep
 
 def reported(fit: Fit, reporting: Reporting) -> Fit:
     """The fit with the covariance and the degrees of freedom that were asked for."""
-    if reporting.clusters is not None and fit.optimum.failure is None:
+    if reporting.clusters is not None and fit.is_usable:
         covariance = sandwich(fit, reporting.clusters, reporting.corrected)
         fit = replace(Fit.of(fit.problem, replace(fit.optimum, covariance=covariance)), llf=fit.llf)
     fit = replace(fit, reporting=reporting)

@@ -21,10 +21,15 @@ class FTest(NamedTuple):
     p: float
 
 
-def independent_rows(jacobian: Floats, degrees: Degrees) -> np.ndarray:
-    """The positions of a largest set of rows in which none follows from the others."""
-    scaled = jacobian * np.sqrt(degrees.covariance.diagonal().clip(0))
-    scaled /= np.linalg.norm(scaled, axis=1, keepdims=True).clip(1e-300)
+def independent_rows(jacobian: Floats, degrees: Degrees | None = None) -> np.ndarray:
+    """The positions of a largest set of rows in which none follows from the others.
+
+    With ``degrees``, each column is measured in its parameter's standard error.
+    """
+    scaled = jacobian
+    if degrees is not None:
+        scaled = jacobian * np.sqrt(degrees.covariance.diagonal().clip(0))
+    scaled = scaled / np.linalg.norm(scaled, axis=1, keepdims=True).clip(1e-300)
     factor, order = linalg.qr(scaled.T, mode="r", pivoting=True)
     return np.sort(order[: (abs(factor.diagonal()) > 1e-7).sum()])
 

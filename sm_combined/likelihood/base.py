@@ -133,6 +133,8 @@ class Likelihood(ABC):
     dearness = 1.0
     #: Whether evaluations have values and scores for each group or row.
     by_unit = False
+    #: The relative step of a difference of gradients, which has to stand above their rounding.
+    relative_step = 1e-8
 
     def __init__(self, setting: Setting) -> None:
         self.setting = setting
@@ -158,6 +160,14 @@ class Likelihood(ABC):
         self, params: Floats, points: int, detail: Detail, near: Evaluation | None
     ) -> Evaluation | None:
         """None if the modes are not found."""
+
+    def hessian_times(self, evaluation: Evaluation, vector: Floats, points: int) -> Floats | None:
+        """The true Hessian times a vector of fixed effects; None if it cannot be had."""
+        return evaluation.hessian @ vector
+
+    def joint_modes(self, evaluation: Evaluation) -> tuple[Floats, bool]:
+        """The standardised effects, level by level, and whether they are at their mode."""
+        return evaluation.modes, True
 
     @abstractmethod
     def posterior(self, evaluation: Evaluation) -> Posterior:

@@ -160,6 +160,13 @@ class GroupedLikelihood(Likelihood):
             "ij,ij->i", term.design, effects[(np.cumsum(term.sizes > 0) - 1)[term.codes]]
         )
 
+    def joint_modes(self, evaluation: Evaluation) -> tuple[Floats, bool]:
+        if self._term is None:
+            return np.empty(0), True
+        modes = np.zeros((len(self._term.levels), self.dimensions))
+        modes[self._term.sizes > 0] = evaluation.modes.T
+        return modes.ravel(), True
+
     def posterior(self, evaluation: Evaluation) -> Posterior:
         term = self._term
         if term is None:

@@ -12,7 +12,7 @@ holds them still.
 
 To second order it lacks one term, ``sum_{i != j} l'''_i l'''_j S_ij^3 / 12`` for S the covariance
 of the predictors (Opper, Paquet and Winther 2013). Most of that comes from rows that share a level,
-so it is added for those, at the mode, with S_ij the variance of that level's effect on its own.
+so `shared_levels` adds it for those, at the mode.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from sm_combined.families.derivatives import Table, key
 from sm_combined.likelihood.base import Detail, Evaluation, Setting
 from sm_combined.likelihood.laplace import Frozen, Slopes, SparseLaplace, Summit
 from sm_combined.likelihood.rules import gauss_hermite
+from sm_combined.likelihood.shared_levels import shared_level_term
 from sm_combined.likelihood.system import MixedSystem
 
 _CHUNK_ROWS = 2048
@@ -122,30 +123,24 @@ class Propagation(SparseLaplace):
         return None
 
     def _pair_term(self, at: Frozen, summit: Summit) -> tuple[float, Floats]:
-        """The term for rows that share a level, through each term's first effect; its gradient."""
-        table, total, in_factors = summit.table, 0.0, []
-        in_third, in_bend = np.zeros((2, self.rows))
-        for term, factor in zip(self.system.terms, at.factors, strict=True):
-            z, codes, sd = term.design @ term.covariance.whiten[:, 0], term.codes, factor[0, 0]
-            own = term.relationship.diagonal if term.relationship else 1.0
-            third = z**3 * table["eee"]
-            weight, skew, alone = (
-                np.bincount(codes, part, len(term.levels))
-                for part in (-(z**2) * table["ee"], third, third**2)
-            )
-            crossed, pivot = (skew**2 - alone) / 12, 1 + sd**2 * own * weight.clip(0)
-            variance = sd**2 * own / pivot
-            total += variance**3 @ crossed
-            in_third += (variance**3)[codes] * (skew[codes] - third) * z**3 / 6
-            in_bend += (3 * variance**4 * crossed * (weight > 0))[codes] * z**2
-            in_factors.append(np.zeros(factor.shape))
-            in_factors[-1][0, 0] = 6 * sd * (variance**2 * own / pivot**2) @ crossed
+        """The term for rows that share a level, and its gradient."""
+        table = summit.table
+        parts = [
+            shared_level_term(term, factor, -table["ee"], table["eee"])
+            for term, factor in zip(self.system.terms, at.factors, strict=True)
+        ]
+        in_third = np.sum([part.in_third for part in parts], axis=0)
+        in_bend = -np.sum([part.in_weights for part in parts], axis=0)
         in_eta = in_third * table["eeee"]
         in_shapes = [in_third * table[key("eee" + s)] for s in self.setting.family.symbols]
-        pairs = zip(in_factors, self._in_factors(in_eta, summit.modes), strict=True)
-        in_factors = [own + through_eta for own, through_eta in pairs]
+        pairs = zip(parts, self._in_factors(in_eta, summit.modes), strict=True)
+        in_factors = [part.in_factor + through_eta for part, through_eta in pairs]
         slopes = Slopes(in_eta, in_shapes, in_factors, self._collect(at, in_eta), in_bend)
-        return total, self._gradient(at, summit, slopes)
+        return sum(part.value for part in parts), self._gradient(at, summit, slopes)
+
+    def joint_modes(self, evaluation: Evaluation) -> tuple[Floats, bool]:
+        # Without the pair term an evaluation holds the means, and never looks for the modes.
+        return evaluation.modes, self._has_pairs
 
     def _stationary_gradient(self, at: Frozen, found: _Agreement) -> Floats:
         u, table, curvature = found.summit

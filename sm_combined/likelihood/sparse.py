@@ -25,6 +25,10 @@ class SparseLikelihood(Likelihood):
         self.system, self.rows = system, setting.design.offset.size
         self._relative_step = 1e-4 if setting.rounding_error > 1e-9 else 1e-6
 
+    @property
+    def relative_step(self) -> float:  # type: ignore[override]
+        return self._relative_step
+
     @cached_property
     def x(self) -> Floats:
         """The orthonormal design, as (columns, rows)."""
@@ -78,6 +82,13 @@ class SparseLikelihood(Likelihood):
             hessian[:, j] = (gradient - base.scores[:, 0]) / (moved[j] - params[j])
         hessian[columns.start :, : columns.start] = hessian[: columns.start, columns.start :].T
         return replace(base, hessian=(hessian + hessian.T) / 2)
+
+    def hessian_times(self, evaluation: Evaluation, vector: Floats, points: int) -> Floats | None:
+        if not vector.any():
+            return np.zeros(vector.size)
+        step = 0.1 * self._relative_step / np.linalg.norm(vector)
+        gradient = self._gradient_beside(evaluation, evaluation.params + step * vector, points)
+        return None if gradient is None else (gradient - evaluation.scores[:, 0]) / step
 
     def gradient(self, params: Floats, near: Evaluation) -> Floats | None:
         """The gradient alone; None if there is none."""

@@ -163,10 +163,12 @@ class CombinedModel(ModelLikelihood):
         disp: bool = False,
         residual_scale: bool = False,
         *,
+        reml: bool | str = "auto",
         cov_kwds: Mapping[str, Any] | None = None,
         df: float | str | None = None,
+        full_output: bool = True,
     ) -> CombinedResultsWrapper:
-        """Estimate the parameters, by default by maximum likelihood.
+        """Estimate the parameters, by maximum likelihood or its counterpart of REML.
 
         Parameters
         ----------
@@ -182,7 +184,8 @@ class CombinedModel(ModelLikelihood):
         n_points : int or "nlmixed", optional
             Points for each normal effect. By default they are added until the log-likelihood is
             within 1e-4 of the integral, or 1e-8 of its size if that is more. "nlmixed"
-            chooses them at ``start_params`` as SAS does, to match an old result.
+            chooses them at ``start_params`` as SAS does, to match an old result, and so makes
+            ``reml=False`` and ``df="subjects"`` the defaults.
         nobound : bool
             Let pseudo-likelihood's variance components be negative. Those of "moments" always may
             be, and those of a likelihood never.
@@ -194,17 +197,25 @@ class CombinedModel(ModelLikelihood):
             The joint observed information, or SAS's EMPIRICAL covariance over subjects.
             "empirical", "robust", "cluster" and "HC0" mean the second too.
         use_t : bool
-            Use t with SAS's degrees of freedom in tests and limits, or else z.
+            Use t and F in tests and limits, or else z and chi-square.
         disp : bool
             Print a line on how the fit ended.
         residual_scale : bool
             With pseudo-likelihood, estimate a multiplier of the conditional variance.
+        reml : {"auto", True, False}
+            True estimates variances and shapes from the likelihood adjusted for the fixed effects,
+            and False by maximum likelihood, as NLMIXED does. "auto" adjusts unless the groups and
+            rows are so many that it would matter little. ``llf`` is the plain maximum either way.
+            The variants of pseudo-likelihood are chosen by ``method`` alone.
         cov_kwds : dict, optional
             For the sandwich, as in statsmodels: ``groups``, clusters that are coarser than the
             subjects, and ``use_correction``, which is then true unless said otherwise.
         df : float or str, optional
             The degrees of freedom of all tests and limits: a number, "subjects" (NLMIXED's),
-            "nesting", "containment", "between-within" or "residual".
+            "nesting", "containment", "between-within" or "residual". By default each test takes
+            its own from the design.
+        full_output : bool
+            Accepted as in statsmodels. ``mle_retvals`` is always there.
 
         Returns
         -------
@@ -221,10 +232,14 @@ class CombinedModel(ModelLikelihood):
             )
         method = method.lower()
         choose("method", method, (*METHODS, *OPTIMISERS))
+        choose("reml", reml, ("auto", True, False))
+        reml = reml if isinstance(reml, str) else bool(reml)
         if isinstance(n_points, str) and n_points.lower() == "nlmixed":
             rule_for(self._problem, method, 3, nobound, residual_scale)  # refuses other methods
             n_points = nlmixed_points(self._problem, self._origin(start_params))
-        rule = rule_for(self._problem, method, n_points, nobound, residual_scale)  # type: ignore[arg-type]
+            reml = reml is True
+            df = "subjects" if df is None else df
+        rule = rule_for(self._problem, method, n_points, nobound, residual_scale, reml)  # type: ignore[arg-type]
         return self._estimate(
             rule, method, start_params, maxiter, cov_type, use_t, disp, cov_kwds, df
         )
@@ -254,8 +269,15 @@ class CombinedModel(ModelLikelihood):
             start = as_vector(problem, start, "start_params")
         if method in OPTIMISERS and maxiter > 0:
             chosen = problem.using(rule.method) if problem.is_gaussian else problem
-            best = run_optimiser(chosen, rule, self._origin(start), method, maxiter)
-            start = problem.coordinates.reported(best)
+            if problem.is_gaussian and rule.nobound:
+                chosen = chosen.unbounded()
+                start = problem.coordinates.reported(self._origin(None)) if start is None else start
+                origin = chosen.coordinates.point_of(start, "start_params")
+            else:
+                origin = self._origin(start)
+            start = chosen.coordinates.reported(
+                run_optimiser(chosen, rule, origin, method, maxiter)
+            )
         fit = reported(estimate(problem, rule, start, maxiter), reporting)
         if fit.optimum.failure is not None:
             warnings.warn(fit.optimum.failure, ConvergenceWarning, stacklevel=3)

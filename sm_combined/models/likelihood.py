@@ -102,9 +102,6 @@ class ModelLikelihood(GenericLikelihoodModel):
         -------
         float
         """
-        fit = self._bound_fit
-        if fit is not None and np.array_equal(self._as_vector(params), fit.params):
-            return fit.llf
         return float(self._values(params).sum())
 
     def nloglike(self, params: Any) -> float:

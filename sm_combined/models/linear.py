@@ -87,6 +87,7 @@ class LinearMixed(CombinedModel):
         *,
         cov_kwds: Mapping[str, Any] | None = None,
         df: float | str | None = None,
+        full_output: bool = True,
     ) -> CombinedResultsWrapper:
         """Maximise the restricted or the full likelihood.
 
@@ -105,7 +106,7 @@ class LinearMixed(CombinedModel):
         df : float or str, optional
             Other degrees of freedom for all tests and limits: "kenward-roger", or one of those of
             `PoissonGammaNormal.fit`.
-        start_params, maxiter, cov_type, cov_kwds, disp : optional
+        start_params, maxiter, cov_type, cov_kwds, disp, full_output : optional
             As in `PoissonGammaNormal.fit`.
 
         Returns

@@ -18,6 +18,7 @@ from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.methods import rule_as_used
 from sm_combined.estimation.points import Rule
 from sm_combined.inference.likelihood_ratio import restriction
+from sm_combined.inference.nested_tests import plain_test, restricted_test
 from sm_combined.results.summary import integration_shortfall, method_name
 from sm_combined.results.tables import fit_statistics
 from sm_combined.results.text import Panel, Report, number, probability
@@ -65,7 +66,7 @@ def _is_integrated(fit: Fit) -> bool:
 
 def _integration(fit: Fit) -> Rule:
     """The rule that was used, or "auto" where that was the integral to full accuracy."""
-    rule = rule_as_used(fit)
+    rule = replace(rule_as_used(fit), reml=False)
     return rule if rule.points or rule.method == "ep" else Rule()
 
 
@@ -95,13 +96,14 @@ class Comparison:
             for a, b in permutations(self.results, 2)
         }
         self.refitted: list[str] = []
+        self._restricted: dict[str, Fit] = {}
         self._share_criterion()
         for _ in range(2):  # full accuracy can turn out to be beyond the budget
             mixed = {name: fit for name, fit in self._fits.items() if _is_integrated(fit)}
             if len(set(map(_integration, mixed.values()))) > 1:
                 rule = _common_rule(list(mixed.values()))
                 for name in (name for name, fit in mixed.items() if _integration(fit) != rule):
-                    self._redo(name, rule)
+                    self._redo(name, replace(rule, reml=mixed[name].problem.adjusted))
 
     @property
     def _fits(self) -> dict[str, Fit]:
@@ -117,6 +119,7 @@ class Comparison:
             for (a, b), order in self._orders.items()
         ):
             for name in restricted:
+                self._restricted[name] = fits[name]
                 self._redo(name, replace(fits[name].optimum.rule, method="ml"))
 
     def _redo(self, name: str, rule: Rule) -> None:
@@ -128,7 +131,9 @@ class Comparison:
     def best(self) -> str:
         """The name of the converged fit with the lowest AIC."""
         criteria = {
-            n: res.aic for n, res in self.results.items() if res.converged and np.isfinite(res.aic)
+            n: res.aic
+            for n, res in self.results.items()
+            if res._fit.is_usable and np.isfinite(res.aic)
         }
         if not criteria:
             raise ComparisonError("None of the fits converged and has an AIC, so none is best.")
@@ -136,26 +141,28 @@ class Comparison:
 
     @cached_property
     def tests(self) -> pd.DataFrame:
-        """A likelihood-ratio test for each nested pair of converged fits.
+        """A test for each nested pair of converged fits.
 
         The columns are ``null, alternative, statistic, df, p`` and the ``distribution`` behind p.
+        The statistic is a likelihood ratio. If the larger fit is by REML or adjusted, variances are
+        tested on that likelihood, and fixed effects by the F that ``distribution`` shows.
         """
         rows, fits = {}, self._fits
         for (null, alternative), order in self._orders.items():
             small, large = fits[null], fits[alternative]
-            if small.optimum.failure or large.optimum.failure:
+            if not (small.is_usable and large.is_usable):
                 continue
             if (law := restriction(small, large, order)) is None:
                 continue
-            statistic = 2 * (large.llf - small.llf)
-            # When the larger fit sits on the smaller one, what is left is integration error.
-            collapsed = (large.on_boundary.sum() - small.on_boundary.sum()) >= law.df
-            if statistic < -0.01 and small.problem.is_gaussian:  # the larger is at a lower maximum
-                statistic = np.nan
-            elif statistic < 1e-8 or (collapsed and statistic < 1e-3):
-                statistic = 0.0
-            row = [null, alternative, statistic, law.df, law.p_value(statistic), str(law)]
-            rows[f"{null} vs {alternative}"] = row
+            test = plain_test(small, large, law)
+            # A REML fit was redone by maximum likelihood if the fixed effects differ anywhere.
+            restricted = self._restricted.get(
+                alternative, large if large.problem.adjusted else None
+            )
+            if restricted is not None:
+                plain = self.results[null].model._problem
+                test = restricted_test(small, restricted, plain, order, law, test.statistic)
+            rows[f"{null} vs {alternative}"] = [null, alternative, *test]
         return pd.DataFrame(list(rows.values()), index=list(rows), columns=_TEST_COLUMNS)
 
     def _parameter_names(self) -> list[str]:
@@ -191,9 +198,8 @@ class Comparison:
                 fit.coordinates.names, fit.params, fit.standard_errors, strict=True
             ):
                 column[name], column[f"se({name})"] = pair
-            converged = fit.optimum.failure is None
-            counts = {"parameters": fit.params.size, "converged": float(converged)}
-            columns[label] = (column if converged else {}) | counts
+            counts = {"parameters": fit.params.size, "converged": float(not fit.optimum.failure)}
+            columns[label] = (column if fit.is_usable else {}) | counts
         rows = [row for name in self._parameter_names() for row in (name, f"se({name})")]
         rows += ["-2 log L", "AIC", "AICC", "BIC", "parameters", "converged"]
         return pd.DataFrame(columns, index=rows, dtype=float)
@@ -254,6 +260,11 @@ class Comparison:
             notes.append(f"Refitted {how}, to be comparable: {', '.join(self.refitted)}.")
         elif all(fit.problem.criterion == "reml" for fit in self._fits.values()):
             notes.append("The likelihoods are restricted (REML), on the same fixed effects.")
+        if any(fit.problem.adjusted for fit in self._fits.values()):
+            notes.append(
+                "Variances, shapes and their tests are adjusted for the fixed effects. The "
+                "criteria are at the maximum of the plain likelihood."
+            )
         for name, fit in self._fits.items():
             if fit.optimum.failure is not None:
                 notes.append(f"{name} did not converge. {fit.optimum.failure}")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from operator import methodcaller
 from typing import Any
@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sm_combined.design.columns import name_rows
-from sm_combined.design.design import NewData, Rows
-from sm_combined.design.frame import as_frame
-from sm_combined.errors import DataError, choose, listing
+from sm_combined.design.design import NewData
+from sm_combined.errors import choose
 from sm_combined.families.base import DEFINITIONS
 from sm_combined.inference.heritability import (
     FAMILY_MULTIPLES,
@@ -23,33 +21,14 @@ from sm_combined.inference.heritability import (
     require_replication,
     shared_terms,
 )
-from sm_combined.labels import plain_label
 from sm_combined.results.bootstrap import Bootstrap
 from sm_combined.results.forecasts import Forecasts
-from sm_combined.results.prediction import SUBMODELS
 from sm_combined.results.ratio import Ratio
-
-
-def _row_names(at: Any) -> list[str] | None:
-    """Rows that are given as a dict have no labels but their values."""
-    if not isinstance(at, Mapping):
-        return None
-    rows = as_frame(at).to_dict("records")
-    return [", ".join(f"{name} = {plain_label(x)}" for name, x in row.items()) for row in rows]
+from sm_combined.results.scope import fitted_scope, given_scope
 
 
 class Genetics(Forecasts):
     """The ratios of a fit."""
-
-    def _rows_at(self, at: Any, arguments: Mapping[str, Any], **needs: Any) -> Rows:
-        if isinstance(at, Mapping) and (stray := at.keys() - self._fit.design.encoder.columns(at)):
-            raise ValueError(f"at= has {listing(stray)}, which the model does not use.")
-        rows = self._fit.design.rows(NewData(at, arguments, submodels=SUBMODELS, **needs))
-        if not rows.complete.size:
-            raise DataError("at= has no rows.")
-        if not rows.complete.all():
-            raise DataError(f"at= has missing values in {name_rows(rows.index, ~rows.complete)}.")
-        return rows
 
     def _limits_by(self, call: dict[str, Any]) -> str | Bootstrap:
         ci = call["ci"]
@@ -76,18 +55,39 @@ class Genetics(Forecasts):
         choose("population", call["population"], ("base", "recorded"))
         fit.require_maximum(name)
         require_replication(fit, terms)
-        arguments = {key: call[key] for key in ("offset", "exposure", "exog_re")}
-        # An offset only rescales a time or shifts a measurement, so their ratios need none.
-        with_offset = fit.family.shape_covariate(fit.design.response) is None
-        needs = {"with_trials": definition != "latent", "trials": call["trials"]}
-        needs["with_fixed"] = not fit.problem.is_gaussian
-        rows = self._rows_at(call["at"], arguments, with_offset=with_offset, **needs)
-        ci = self._limits_by(call)
+        excluded = self._terms(call["exclude"] or [], name)
+        if both := set(excluded) & set(terms):
+            raise ValueError(
+                f"exclude= has {fit.design.terms[both.pop()].name!r}, which is in the numerator."
+            )
+        if call["at"] is None:
+            scope = fitted_scope(fit, terms)
+        else:
+            arguments = {key: call[key] for key in ("offset", "exposure", "exog_re")}
+            # An offset only rescales a time or shifts a measurement, so their ratios need none.
+            needs = NewData(
+                call["at"],
+                arguments,
+                with_offset=fit.family.shape_covariate(fit.design.response) is None,
+                with_trials=definition != "latent",
+                trials=call["trials"],
+                with_fixed=not fit.problem.is_gaussian,
+            )
+            scope = given_scope(fit, terms, needs)
         source = RatioEstimate(
-            fit, rows, terms, definition, call["at"] is None, multiple, call["population"] == "base"
+            fit,
+            scope.rows,
+            terms,
+            definition,
+            scope.averaged,
+            multiple,
+            in_base=call["population"] == "base",
+            excluded=excluded,
+            cells=scope.cells,
         )
+        ci = self._limits_by(call)
         recipe = methodcaller(name, **{key: value for key, value in call.items() if key != "self"})
-        return Ratio(name, source, ci, (recipe, (self,)), _row_names(call["at"]))
+        return Ratio(name, source, ci, (recipe, (self,)), scope.labels, scope.names)
 
     def heritability(
         self,
@@ -97,7 +97,8 @@ class Genetics(Forecasts):
         at: Any = None,
         ci: str | Bootstrap = "delta",
         *,
-        population: str = "base",
+        population: str = "recorded",
+        exclude: str | Sequence[str] | None = None,
         offset: Any = None,
         exposure: Any = None,
         exog_re: Any = None,
@@ -114,21 +115,27 @@ class Genetics(Forecasts):
         genetic : str or list of str, optional
             The random terms that are genetic; the others count as non-genetic variance. It is
             needed unless there is one term, or just one with relationships.
-        definition : {"combined", "observed", "narrow", "latent", "mean"}, optional
-            Oliveira's H2; the share of the observed variance between genetic groups; its additive
-            part, which belongs in the breeder's equation; the share on the link scale, which
-            for proportions is also called "liability"; or that of the genotypes' means in this
-            trial, by Cullis's formula. The default is "combined", but for proportions "observed".
+        definition : {"observed", "narrow", "latent", "mean", "combined"}, optional
+            The share of the observed variance between genetic groups; its additive part, which
+            belongs in the breeder's equation; the share on the link scale, which for proportions is
+            also called "liability"; that of the genotypes' means in this trial, by Cullis's
+            formula; or Oliveira's H2, which is not a share of variance. The default is "narrow"
+            with relationships or ``design``, and otherwise "observed".
         design : {"half_sib", "full_sib"}, optional
             The term is a family effect, whose variance is a quarter or half of the additive one.
             The result is then the narrow-sense value, unless the definition is "latent".
         at : DataFrame or dict, optional
-            Rows of covariates at which to give it. The default is the mean over the fitted rows.
+            Rows of covariates at which to give it. Variables that they leave out are averaged over.
+            The default is the mean over the fitted rows, or with a term such as ``us(trait|g)``
+            that mean for each level of its factor.
         ci : {"delta", "profile", "bootstrap"} or Bootstrap
             How to get the limits. What `bootstrap` returned can be used for any number of ratios.
-        population : {"base", "recorded"}
-            With relationships: individuals whose diagonal entry is 1, such as a pedigree's base
-            population, or the recorded ones, with their mean diagonal (near 2 for inbred lines).
+        population : {"recorded", "base"}
+            With relationships: the individuals that were measured, or those whose diagonal entry
+            is 1, such as a pedigree's base population.
+        exclude : str or list of str, optional
+            Random terms to leave out of the denominator, such as locations and blocks. Their
+            effects are then held at zero, as if they were fixed.
         offset, exposure, exog_re : array_like, optional
             For the rows of ``at``, if the model was given them as arrays.
         trials : array_like, optional
@@ -147,10 +154,8 @@ class Genetics(Forecasts):
             variance of a time and that does not exist.
         """
         call = dict(locals())
-        is_default = definition is None
-        definition = self._fit.family.definitions[0] if definition is None else definition
         definition = "latent" if definition == "liability" else definition
-        choose("definition", definition, (*DEFINITIONS, "mean"))
+        choose("definition", definition, (None, *DEFINITIONS, "mean"))
         choose("design", design, tuple(FAMILY_MULTIPLES))
         if genetic is None and len(self._fit.design.terms) > 1:
             terms = genetic_terms(self._fit)
@@ -162,9 +167,7 @@ class Genetics(Forecasts):
                 "takes one genetic term, and no design= or at=."
             )
         if design is not None:
-            if (definition == "observed" and not is_default) or (
-                design == "half_sib" and len(terms) > 1
-            ):
+            if definition == "observed" or (design == "half_sib" and len(terms) > 1):
                 raise ValueError(
                     "design= scales one family variance to the additive one, so it does not go "
                     "with definition='observed'. For a sire and a dam term together, use "
@@ -172,6 +175,9 @@ class Genetics(Forecasts):
                 )
             require_families(self._fit, terms)
             definition = "latent" if definition == "latent" else "narrow"
+        if definition is None:
+            is_related = any(self._fit.design.terms[t].relationship for t in terms)
+            definition = "narrow" if is_related else "observed"
         return self._ratio("heritability", terms, definition, FAMILY_MULTIPLES[design], call)
 
     def icc(
@@ -181,7 +187,8 @@ class Genetics(Forecasts):
         ci: str | Bootstrap = "delta",
         *,
         definition: str = "observed",
-        population: str = "base",
+        population: str = "recorded",
+        exclude: str | Sequence[str] | None = None,
         offset: Any = None,
         exposure: Any = None,
         exog_re: Any = None,
@@ -198,7 +205,7 @@ class Genetics(Forecasts):
         term : str or list of str, optional
             The groupings that the two share, and so also any that those are nested in. By default
             they share all.
-        at, ci, population, offset, exposure, exog_re, trials, nrep, seed, n_jobs, progress
+        at, ci, population, exclude, offset, exposure, exog_re, trials, nrep, seed, n_jobs, progress
             As in `heritability`.
         definition : {"observed", "latent"}
             Of the outcomes themselves, or on the link scale.
@@ -211,9 +218,11 @@ class Genetics(Forecasts):
         choose("definition", definition, ("observed", "latent"))
         names = [random.name for random in self._fit.design.terms] or [""]
         terms = shared_terms(self._fit, self._terms(names if term is None else term, "ICC"))
+        excluded = self._terms(exclude or [], "ICC")
+        terms = tuple(t for t in terms if t not in excluded) or terms
         return self._ratio("icc", terms, definition, 1, call)
 
-    def variance_shares(self, definition: str = "latent") -> pd.Series:
+    def variance_shares(self, definition: str = "latent") -> pd.Series | pd.DataFrame:
         """Each random term's share of the variance of a record, as a mean over the rows.
 
         Parameters
@@ -223,17 +232,23 @@ class Genetics(Forecasts):
 
         Returns
         -------
-        Series
+        Series or DataFrame
             By term, and then the ``residual``. On the observed scale, terms act together as well as
-            alone, and that share is ``joint``. The shares add up to 1.
+            alone, and that share is ``joint``. The shares add up to 1. With a term such as
+            ``us(trait|g)`` there is a column for each level of its factor.
         """
         choose("definition", definition, ("latent", "observed"))
         fit = self._fit
         fit.require_maximum("variance shares")
         every = tuple(range(len(fit.design.terms)))
-        whole = RatioEstimate(fit, fit.design.own_rows(), every, definition, True)
-        parts = [float(replace(whole, terms=(t,)).estimate[0]) for t in every]
-        names, total = [term.name for term in fit.design.terms], float(whole.estimate[0])
-        if abs(total - sum(parts)) > 1e-12:
-            parts, names = [*parts, total - sum(parts)], [*names, "joint"]
-        return pd.Series([*parts, 1 - total], [*names, "residual"], name=definition)
+        scope = fitted_scope(fit, every, needs_all=True)
+        whole = RatioEstimate(fit, scope.rows, every, definition, True, cells=scope.cells)
+        shares = {
+            term.name: replace(whole, terms=(t,)).estimate
+            for t, term in enumerate(fit.design.terms)
+        }
+        joint = whole.estimate - sum(shares.values())
+        rows = [*shares.items(), *([("joint", joint)] if abs(joint).max() > 1e-12 else [])]
+        names, values = zip(*rows, ("residual", 1 - whole.estimate), strict=True)
+        table = pd.DataFrame(np.array(values), list(names), scope.labels)
+        return table[0].rename(definition) if scope.labels is None else table

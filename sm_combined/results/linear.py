@@ -25,8 +25,8 @@ class LinearMixedResults(CombinedResults):
 
     Attributes
     ----------
-    reml : bool
-        Whether ``llf`` is the restricted likelihood.
+    llf : float
+        The restricted likelihood, if ``reml`` is true.
     scale : float
         The residual variance; with ``dispersion``, its mean over the rows. It is 0 with
         ``residual=False``.
@@ -34,7 +34,6 @@ class LinearMixedResults(CombinedResults):
 
     def __init__(self, model: Any, fit: Any, use_t: bool) -> None:
         super().__init__(model, fit, use_t)
-        self.reml = fit.problem.criterion == "reml"
         self.scale = float(np.mean(fit.shapes.v))
 
     @property

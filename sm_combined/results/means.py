@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from sm_combined.design.grid import Grid
 from sm_combined.errors import choose, listing
 from sm_combined.inference import delta
 from sm_combined.inference.degrees import Degrees
+from sm_combined.inference.infinite import infinite_part, vanished_levels
 from sm_combined.inference.limits import critical_value
 from sm_combined.inference.multiplicity import ADJUSTMENTS, adjusted, letters
 from sm_combined.inference.prediction import RowEstimate, limits_on_scale
@@ -34,13 +37,23 @@ class _Cells:
         fit.require_maximum("least-squares means")
         self.degrees: Degrees = results._degrees_by(df)
         self._use_t, fixed = results.use_t or df is not None, fit.coordinates.fixed
-        self.grid = Grid(
-            fit.design, as_list(term), as_list(by), at or {}, weights == "proportional"
-        )
+        grid_at = partial(Grid, fit.design, as_list(term), as_list(by))
+        self.grid = grid_at(at or {}, weights == "proportional")
+        # An average over a level of zeros would be infinite in every cell, so it is left out.
+        finite_levels = {
+            name: list(compress(fit.design.factors[name].levels, ~vanished))
+            for name, vanished in vanished_levels(fit).items()
+            if name not in self.grid.wanted and name not in (at or {})
+        }
+        if finite_levels:
+            self.grid = grid_at({**finite_levels, **(at or {})}, weights == "proportional")
         self.weights, self.index = self.grid.weights(), self.grid.index
         self.estimate = self.weights @ fit.params[fixed]
+        #: 0 for the finite means, and the limit of the others.
+        self.infinite = infinite_part(fit, self.weights)
         self._half = self.weights @ self.degrees.covariance[fixed, fixed]
-        self.se = np.sqrt(np.einsum("ij,ij->i", self._half, self.weights))
+        variances = np.einsum("ij,ij->i", self._half, self.weights)
+        self.se = np.sqrt(np.where(self.infinite == 0, variances, np.nan))
         self.families = np.arange(len(self.index)).reshape(-1, self.grid.family_size)
         self.df = self._df(results._padded(self.weights))
 
@@ -67,23 +80,34 @@ class _Cells:
         half, weights = (x[cells] - x[cells[second[0]]] for x in (self._half, self.weights))
         covariance, df = half @ weights.T, self.df[cells[first]]
         estimate = self.estimate[cells[first]] - self.estimate[cells[second]]
-        se = np.sqrt(
-            covariance[first, first] + covariance[second, second] - 2 * covariance[first, second]
-        )
+        variances = covariance[first, first] + covariance[second, second]
+        se = np.sqrt((variances - 2 * covariance[first, second]).clip(0))
+        finite = np.ones(first.size, bool)
+        if (self.infinite[cells] != 0).any():
+            limits = infinite_part(self.fit, weights[first] - weights[second])
+            finite = limits == 0
+            estimate = estimate + limits
+            se[~finite] = np.nan
         if self._use_t and self.degrees.is_estimated:
             df = self.degrees.of_pairs(weights, first, second)
-        correlation = (
-            covariance[np.ix_(first, first)] / np.outer(se, se) if adjust == "dunnett" else None
-        )
-        p, critical = adjusted(adjust, estimate / se, df, alpha, cells.size, correlation)
+        p, critical = np.full((2, first.size), np.nan)
+        if finite.any():  # the family is that of the differences that have a test
+            tested, correlation = first[finite], None
+            if adjust == "dunnett":
+                correlation = covariance[np.ix_(tested, tested)] / np.outer(se[finite], se[finite])
+            count = np.union1d(tested, second[finite]).size
+            p[finite], critical[finite] = adjusted(
+                adjust, (estimate / se)[finite], df[finite], alpha, count, correlation
+            )
         columns = {"estimate": estimate, "se": se, "df": df, "t": estimate / se, "p": p}
         return columns | {"lower": estimate - critical * se, "upper": estimate + critical * se}
 
     def letters(self, adjust: str, alpha: float) -> list[str]:
         """The letter "a" goes to the largest mean of the response."""
-        found = np.full(self.estimate.size, "a", object)
+        found = np.where(self.infinite == 0, "a", "").astype(object)
         falls = self.fit.family.is_time
-        for cells in (cells for cells in self.families if cells.size > 1):
+        families = (cells[self.infinite[cells] == 0] for cells in self.families)
+        for cells in (cells for cells in families if cells.size > 1):
             cells = cells[np.argsort(self.estimate[cells] * (1 if falls else -1), kind="stable")]
             pairs, alike = np.triu_indices(cells.size, 1), np.eye(cells.size, dtype=bool)
             alike[pairs] = self.differences(cells, *pairs, adjust, alpha)["p"] >= alpha
@@ -98,6 +122,9 @@ class _Cells:
         mean = means.estimate.reshape(-1, shares.size) @ shares
         gradient = shares @ means.gradient.reshape(mean.size, shares.size, -1)
         se = np.sqrt(delta.variances(gradient, fit.optimum.covariance))
+        if (lost := self.infinite != 0).any():
+            mean[lost] = fit.family.limiting_mean(self.infinite[lost])
+            se[lost] = np.nan
         ends = limits_on_scale(fit.family.mean_scale, mean, critical_value(alpha, self.df) * se)
         return dict(
             zip(("mean", "se_mean", "lower_mean", "upper_mean"), (mean, se, *ends), strict=True)
@@ -122,7 +149,8 @@ class Means(Statements):
     ) -> pd.DataFrame:
         """Least-squares means, as SAS's LSMEANS with ILINK.
 
-        Other factors are averaged over, covariates are at their means, and offsets are zero.
+        Other factors are averaged over, covariates are at their means, and offsets are zero. A
+        level with only zeros has an infinite estimate, and is left out of those averages.
 
         Parameters
         ----------
@@ -156,7 +184,7 @@ class Means(Statements):
         choose("effects", effects, ("typical", "population"))
         choose("adjust", adjust, tuple(name for name in ADJUSTMENTS if name != "dunnett"))
         cells = _Cells(self, term, by, at, weights, df)
-        table = wald_table(cells.estimate, cells.se, cells.df, alpha, cells.index)
+        table = wald_table(cells.estimate + cells.infinite, cells.se, cells.df, alpha, cells.index)
         extra: dict[str, Any] = (
             {} if self._fit.problem.is_gaussian else cells.response_scale(effects, alpha)
         )

@@ -23,6 +23,8 @@ from sm_combined.labels import plain_label
 from sm_combined.plotting import axes, literal
 from sm_combined.results.prediction import SUBMODELS, predict, row_estimate
 from sm_combined.results.profile import Profile
+from sm_combined.results.ratio import Ratio
+from sm_combined.results.scope import with_effects
 from sm_combined.results.selection import Selection
 
 _MOST_NAMED = 50  # genotypes on an axis
@@ -37,6 +39,20 @@ def _trait(fit: Fit) -> str:
     if fit.design.response.trials is not None:
         return "proportion"
     return "time" if fit.design.response_name.startswith("Surv(") else fit.design.response_name
+
+
+def _label_heritability(ax: Any, ratio: Ratio, found: pd.DataFrame, against: str) -> None:
+    ax.set_ylim(bottom=min(found.lower.min(), 0))
+    ax.set(xlabel=literal(against), ylabel=f"Heritability ({ratio.definition})")
+
+
+def _plot_by_level(ratio: Ratio, levels: Any, against: str, alpha: float, ax: Any) -> Any:
+    found, (figure, ax) = ratio.to_frame(alpha), axes(ax)
+    arms = [found.estimate - found.lower, found.upper - found.estimate]
+    ax.errorbar(list(map(literal, levels)), found.estimate, arms, fmt="o", capsize=3)
+    ax.margins(x=0.5 / len(levels))
+    _label_heritability(ax, ratio, found, against)
+    return figure
 
 
 class Plots(Selection):
@@ -74,7 +90,9 @@ class Plots(Selection):
         label = f"Predicted {_trait(self._fit) if which == 'mean' else which}"
         if scale == "link":
             values = self._genotypes(term, options.get("at"), "linear", None, None)
-            errors = pd.Series(np.sqrt(self._effect_errors(values)), values.rows.index)[table.index]
+            errors = pd.Series(values.on_link_scale(with_fixed=False).se(), values.rows.index)[
+                table.index
+            ]
             middle, reach, label = table.blup, critical_value(alpha, np.inf) * errors, "BLUP"
             lower, upper = middle - reach, middle + reach
         (figure, ax), places = axes(ax), np.arange(1, len(table) + 1)
@@ -112,6 +130,7 @@ class Plots(Selection):
         against : str, optional
             A variable of the formula, with the others held at a typical row. The default is the
             mean of the response: over that of the fitted rows, or else around their one value.
+            With a term such as ``us(trait|g)`` it is that factor.
         alpha : float
             The test level of the limits.
         ax : matplotlib Axes, optional
@@ -126,7 +145,11 @@ class Plots(Selection):
         fit, ratio = self._fit, self.heritability(**options)
         if ratio.definition == "mean":
             raise ValueError("The heritability of means is one number for the whole trial.")
-        rows = fit.design.own_rows()
+        if against is None and ratio._labels is not None and "at" not in options:
+            names = list(ratio._labels.names)
+            return _plot_by_level(ratio, ratio._labels, ", ".join(names), alpha, ax)
+        usable = np.flatnonzero(with_effects(fit, ratio._source.terms))
+        rows = fit.design.own_rows().take(usable)
         eta = fit.fixed_part(rows)
         typical = np.argsort(eta)[eta.size // 2]
         if against is None:
@@ -139,22 +162,17 @@ class Plots(Selection):
             table = fit.design.encoder.fitted_table()
             x = column_of(table, against).drop_duplicates().sort_values()
             x = x.iloc[np.unique(np.linspace(0, x.size - 1, 60).astype(int))]
-            at = table.iloc[np.full(x.size, typical)].assign(**{against: x.array})
+            at = table.iloc[np.full(x.size, usable[typical])].assign(**{against: x.array})
             same = rows.take(np.full(x.size, typical))
             rows = fit.design.rows(NewData(at, with_offset=False, submodels=SUBMODELS))
             rows = replace(rows, offset=same.offset, trials=same.trials)
-        ratio = ratio._like(rows=rows, averaged=False)
-        found, (figure, ax) = ratio.to_frame(alpha), axes(ax)
+        ratio = ratio._like(rows=rows, averaged=False, cells=None)
         if against is not None and x.dtype.kind not in "fiu":
-            arms = [found.estimate - found.lower, found.upper - found.estimate]
-            ax.errorbar(list(map(literal, x)), found.estimate, arms, fmt="o", capsize=3)
-            ax.margins(x=0.5 / x.size)
-        else:
-            ax.fill_between(x, found.lower, found.upper, alpha=0.25, linewidth=0)
-            ax.plot(x, found.estimate)
-        ax.set_ylim(bottom=min(found.lower.min(), 0))
-        ax.set_xlabel(literal(against or f"Mean {_trait(fit)}"))
-        ax.set_ylabel(f"Heritability ({ratio.definition})")
+            return _plot_by_level(ratio, x, against, alpha, ax)
+        found, (figure, ax) = ratio.to_frame(alpha), axes(ax)
+        ax.fill_between(x, found.lower, found.upper, alpha=0.25, linewidth=0)
+        ax.plot(x, found.estimate)
+        _label_heritability(ax, ratio, found, against or f"Mean {_trait(fit)}")
         return figure
 
     def plot_variance_shares(self, definition: str = "latent", *, ax: Any = None) -> Any:
@@ -172,6 +190,12 @@ class Plots(Selection):
         matplotlib Figure
         """
         shares, (figure, ax) = self.variance_shares(definition), axes(ax)
+        if isinstance(shares, pd.DataFrame):  # a stacked bar for each trait
+            by_level = shares.T.rename(index=literal, columns=literal).rename_axis(None)
+            by_level.plot.barh(ax=ax, stacked=True, width=0.6)
+            ax.invert_yaxis()
+            ax.set_xlabel(f"Share of the variance ({definition} scale)")
+            return figure
         colours = ["C0"] * len(self._fit.design.terms) + ["0.7"] * 2
         ax.barh(range(shares.size), shares, color=colours[: shares.size], height=0.6)
         for place, share in enumerate(shares):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
@@ -10,32 +11,25 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats
-from sm_combined.errors import NotEstimableError
-from sm_combined.inference.dispersion import underdispersion_note
+from sm_combined.errors import NotEstimableError, listing
 from sm_combined.inference.heritability import RatioEstimate
 from sm_combined.results.bootstrap import Bootstrap
+from sm_combined.results.ratio_notes import other_definitions, ratio_notes
 from sm_combined.results.text import Panel, Report, limit_headings, number
-
-_MEANINGS = {
-    "combined": "Oliveira's H2, not a share of variance",
-    "observed": "share of the observed variance",
-    "narrow": "additive share of the observed variance",
-    "latent": "share on the link scale",
-    "mean": "of the genotypes' means in this trial, by Cullis's formula",
-}
 
 
 class Ratio:
     """A heritability or an intraclass correlation, with its uncertainty.
 
-    Values are floats. With several rows in ``at=`` they are Series, one value to a row.
+    Values are floats. They are Series with several rows in ``at=``, and with a term such as
+    ``us(trait|g)``, which has a value for each level of its factor.
 
     Attributes
     ----------
     name : str
         "heritability" or "icc".
     definition : str
-        "combined", "observed", "narrow", "latent" or "mean".
+        "observed", "narrow", "latent", "mean" or "combined".
     term : str
         The random terms in the numerator.
     ci : str
@@ -50,13 +44,13 @@ class Ratio:
         source: RatioEstimate,
         ci: str | Bootstrap,
         recipe: Any = None,
+        labels: pd.Index | None = None,
         row_names: list[str] | None = None,
     ) -> None:
         self.ci = ci if isinstance(ci, str) else "bootstrap"
         self.bootstrap = None if isinstance(ci, str) else ci
-        self._row_names = row_names or [
-            f"row {label}" for label in source.rows.index[: 0 if source.averaged else None]
-        ]
+        # Both are None for the one mean over the fitted rows.
+        self._labels, self._row_names = labels, row_names
         self._limits = cache(self._limits_at)
         self.name, self.definition = name, source.definition
         self.term = " + ".join(source.fit.design.terms[t].name for t in source.terms)
@@ -71,7 +65,11 @@ class Ratio:
 
     def _like(self, **changes: Any) -> Ratio:
         """Another ratio of the same fit, with limits of the same kind."""
-        return Ratio(self.name, replace(self._source, **changes), self.bootstrap or self.ci)
+        source = replace(self._source, **changes)
+        labels, names = self._labels, self._row_names
+        if "rows" in changes:
+            labels, names = source.rows.index, None
+        return Ratio(self.name, source, self.bootstrap or self.ci, None, labels, names)
 
     @cached_property
     def _refits(self) -> Floats:
@@ -87,12 +85,12 @@ class Ratio:
             return self._source.bootstrap_limits(self._refits, alpha)
         if self.ci == "profile":
             return self._source.profile_limits(alpha)
-        return self._source.delta_limits(alpha)
+        return self._source.default_limits(alpha)
 
     def _labelled(self, values: Floats) -> Any:
         if values.size == 1:
             return float(values[0])
-        return pd.Series(values, index=self._source.rows.index, name=self.name)
+        return pd.Series(values, index=self._labels, name=self.name)
 
     @property
     def estimate(self) -> Any:
@@ -135,13 +133,12 @@ class Ratio:
         Returns
         -------
         DataFrame
-            One row, named for the definition, or one for each row of ``at=``.
+            One row, named for the definition, or one for each of several values.
         """
-        source = self._source
         lower, upper = self._limits(alpha)
         columns = {"estimate": self._estimate, "se": self._se, "lower": lower, "upper": upper}
-        if not source.averaged:
-            return pd.DataFrame(columns, index=source.rows.index)
+        if self._labels is not None:
+            return pd.DataFrame(columns, index=self._labels)
         extremes = dict(zip(("min", "max"), self.range, strict=True))
         return pd.DataFrame(columns | extremes, index=[self.definition])
 
@@ -150,7 +147,10 @@ class Ratio:
 
     def __float__(self) -> float:
         if self._estimate.size > 1:
-            raise TypeError(f"There is a {self.name} for each row of at=. Use .estimate.")
+            raise TypeError(
+                f"There is a {self.name} for each of {listing(self._row_names or [])}. Use "
+                ".estimate, or choose one with at=."
+            )
         return float(self._estimate[0])
 
     def __format__(self, spec: str) -> str:
@@ -168,68 +168,32 @@ class Ratio:
         -------
         statsmodels.iolib.summary.Summary
         """
-        source, fit = self._source, self._source.fit
-        others = [d for d in fit.family.definitions if d != self.definition and self.name != "icc"]
-        exists = fit.family.has_variance(fit.shapes)
-        others *= self.definition != "mean"
-        if source.multiple > 1:
-            others = [d for d in others if d in ("narrow", "latent")]
-        shown = [self.definition, *(others if exists and not fit.problem.is_gaussian else [])]
+        fit = self._source.fit
+        others = other_definitions(self.name, self._source)
+        shown = [self]
+        for definition in others:
+            with suppress(NotEstimableError):
+                # The heritability of means is an aside here, and gets the cheap limits.
+                ratio = self._like(definition=definition)
+                ratio.ci = "delta" if definition == "mean" else ratio.ci
+                ratio.bootstrap = None if definition == "mean" else ratio.bootstrap
+                shown.append(ratio)
         rows = []
-        for definition in shown:
-            ratio = self if definition == self.definition else self._like(definition=definition)
+        for ratio in shown:
+            stub = ratio.definition
+            if fit.problem.is_gaussian and stub != "mean":
+                stub = self.name
             for place, values in enumerate(ratio.to_frame(alpha).to_numpy()[:, :4]):
-                stub = self.name if fit.problem.is_gaussian else definition
-                stub += "" if source.averaged else f" at {self._row_names[place]}"
-                rows.append([stub, *map(number, values)])
-        notes = ["; ".join(f"{d}: {_MEANINGS[d]}" for d in shown) + "."]
-        if fit.problem.is_gaussian and self.definition != "mean":
-            notes = ["A share of the variance of single records. All definitions agree here."]
-        if source.rows.trials is not None and self.definition != "mean":
-            notes.append(
-                "The observed scale is that of each row's proportion, out of its own trials. The "
-                "link scale is that of the liability."
-            )
-        if self.definition not in (*fit.family.definitions, "mean"):
-            notes.append(
-                "This definition does not suit proportions: near a half it is about 0, however "
-                "large the genetic variance."
-            )
-        if source.multiple > 1:
-            notes.append(
-                f"The additive variance is taken as {source.multiple} times that of {self.term}."
-            )
-        if (
-            source.in_base
-            and self.definition != "mean"
-            and any(abs(t.mean_diagonal - 1) > 0.02 for t in fit.design.terms)
-        ):
-            recorded = number(replace(source, in_base=False).by_row.mean())
-            notes.append(
-                "This is for a base population whose relationship matrix has a diagonal of 1. For "
-                f"the recorded individuals (population='recorded') it is {recorded}."
-            )
-        if (self._estimate > 1).any():
-            notes.append("A value above 1 is sampling error, or families share more than genes.")
-        low, high = self.range
-        if source.averaged and high - low > 1e-12:
-            notes.append(
-                f"Each value is a mean over the {source.by_row.size} fitted rows, each at its own "
-                f"covariates. Over them, {self.definition} runs from {number(low)} to "
-                f"{number(high)}."
-            )
-        else:
-            notes.append("Fixed effects are held constant: their variance is in no denominator.")
-        notes += filter(None, [underdispersion_note(fit)])
-        if not exists:
-            notes.append("The time has no finite variance, so no observed-scale ratio exists.")
+                where = f" at {self._row_names[place]}" if self._row_names else ""
+                rows.append([stub + where, *map(number, values)])
+        notes = list(ratio_notes(self.name, self._source, [ratio.definition for ratio in shown]))
         if self.bootstrap is not None:
             notes += [
                 f"Limits are from a parametric bootstrap. {note}" for note in self.bootstrap.notes()
             ]
-        elif self.ci == "profile":
+        elif self.ci == "profile" or self._source.needs_profile:
             notes.append("Limits are from the profile likelihood.")
-        elif np.isnan(source.se).any():
+        elif np.isnan(self._source.se).any():
             notes.append("A variance is at zero, so the limits are from the profile likelihood.")
         header = ["", "estimate", "std err", *limit_headings(alpha)]
         quantity = "Heritability" if self.name == "heritability" else "Intraclass correlation"

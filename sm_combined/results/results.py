@@ -10,10 +10,9 @@ from statsmodels.base.model import LikelihoodResultsWrapper
 from statsmodels.base.wrapper import populate_wrapper
 from statsmodels.iolib.summary2 import summary_params
 
-from sm_combined.estimation.methods import MOST_STEPS
-from sm_combined.estimation.points import Rule
+from sm_combined.estimation.methods import rule_as_used
 from sm_combined.inference.dropping import drop_one
-from sm_combined.inference.effects import predicted_effects
+from sm_combined.inference.effects import reported_effects
 from sm_combined.results.accelerated import accelerated_effects, accelerated_table
 from sm_combined.results.bootstrap import Bootstrap
 from sm_combined.results.comparison import Comparison, compare
@@ -54,8 +53,10 @@ class CombinedResults(Plots, TrajectoryResults):
     n_dropped : int
         Rows left out for their missing values.
     df_resid : int
-        With one grouping factor, the degrees of freedom of tests and limits by NLMIXED's rule.
-        Otherwise the rows less the fixed effects, and `fixed_effects` has each coefficient's.
+        With one grouping factor, NLMIXED's degrees of freedom, and otherwise the rows less the
+        fixed effects. Each test has its own, which `fixed_effects` and `type3` show.
+    reml : bool
+        Whether the variances and shapes allow for the fixed effects having been estimated.
     """
 
     def fixed_effects(self, df: float | str | None = None, alpha: float = 0.05) -> pd.DataFrame:
@@ -134,15 +135,17 @@ class CombinedResults(Plots, TrajectoryResults):
         return ratio_table(self.fixed_effects(alpha=alpha), self._fit.family.mean_scale)
 
     def drop1(self) -> pd.DataFrame:
-        """Likelihood-ratio tests of each fixed term that no higher-order term contains.
+        """Refit without each fixed term that no higher-order term contains.
 
         Returns
         -------
         DataFrame
-            ``df, llf, aic, statistic, p`` for the model without each term. A REML fit is compared
-            by maximum likelihood. A refit that does not converge gives NaN.
+            ``df, llf, aic`` and the likelihood-ratio ``statistic``, by maximum likelihood, and
+            ``p``. A refit that does not converge gives NaN. That statistic is too large in a small
+            trial, so after REML or ``reml="auto"`` has adjusted, ``p`` is that of an ``F`` on
+            ``den_df`` degrees of freedom, with the variances held at the fit's own.
         """
-        return drop_one(self._fit, self.model._problem, MOST_STEPS)
+        return drop_one(self._fit, self.model._problem, self._degrees)
 
     def fit_statistics(self) -> pd.Series:
         """SAS's table of fit statistics.
@@ -224,12 +227,12 @@ class CombinedResults(Plots, TrajectoryResults):
             By level, or by level and effect: ``estimate`` (the conditional mode), ``se`` (of
             prediction, with the uncertainty of the parameters, as in SAS), ``reliability``
             (with the variances taken as known) and ``rank`` (1 is the largest; on the hazard, the
-            earliest).
+            earliest). A variance below one standard error is raised to that for ``se``. Levels
+            that do not have the effect, as checks in ``(0 + new|entry)``, are left out.
         """
         position = self._term(term, "BLUPs")
-        if self._fit.problem.separation is None:
-            self._fit.require_maximum("BLUPs")
-        effects = (accelerated_effects if accelerated else predicted_effects)(self._fit, position)
+        self._fit.require_maximum("BLUPs")
+        effects = (accelerated_effects if accelerated else reported_effects)(self._fit, position)
         return blup_table(self._fit.design.terms[position], effects, ascending)
 
     def bootstrap(
@@ -298,7 +301,9 @@ class CombinedResults(Plots, TrajectoryResults):
         if others:
             given = others[0] if isinstance(others[0], list | tuple) else others
             return compare(CombinedResultsWrapper(self), *given)
-        rule = Rule("ep") if self._fit.problem.criterion == "ep" else self._fit.optimum.rule
+        rule = self._fit.optimum.rule
+        if self._fit.problem.criterion == "ep":
+            rule = rule_as_used(self._fit)
         fits = [
             model._fit_quietly(rule, self.use_t, self._fit.reporting)
             for model in self.model._submodels()[:-1]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,72 +10,84 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats
-from sm_combined.design.design import Rows
+from sm_combined.design.columns import as_labels
+from sm_combined.design.conditions import implied_by, unordered_factors
+from sm_combined.design.design import NewData
+from sm_combined.design.formula_rows import FormulaEncoder
+from sm_combined.design.frame import as_frame
 from sm_combined.errors import DataError, NotEstimableError, choose, listing
-from sm_combined.inference.conditional import conditional_variances
+from sm_combined.estimation.fit import Fit
 from sm_combined.inference.diagnostics import normal_scores
 from sm_combined.inference.effects import reliability
+from sm_combined.inference.genotypes import (
+    Genotypes,
+    Interaction,
+    has_own_effects,
+    interactions,
+    rows_by_level,
+)
 from sm_combined.inference.heritability import genetic_terms
-from sm_combined.inference.prediction import RowEstimate
-from sm_combined.labels import match_labels
+from sm_combined.labels import match_labels, plain_label
 from sm_combined.results.genetics import Genetics
-from sm_combined.results.prediction import Prediction, row_estimate
+from sm_combined.results.prediction import Prediction, Terms, row_estimate
+from sm_combined.results.scope import Scope, given_scope
 
 
-def _for_each_level(rows: Rows, position: int, levels: pd.Index) -> Rows:
-    """The average of these rows, once for each level of a term."""
-
-    def repeated(values: Floats) -> Floats:
-        return np.broadcast_to(values.mean(axis=0), (len(levels), *values.shape[1:]))
-
-    codes = tuple(np.arange(len(levels) * (t == position)) for t in range(len(rows.designs)))
-    submodels = {name: repeated(matrix) for name, matrix in rows.submodels.items()}
-    parts = repeated(rows.exog), repeated(rows.offset), tuple(map(repeated, rows.designs))
-    return Rows(levels, np.ones(len(levels), bool), *parts, codes, submodels)
+def _require_levels_named(fit: Fit, position: int, at: Any) -> None:
+    """Refuse to average over traits or sites unless ``at`` says which."""
+    term = fit.design.terms[position]
+    named = set() if at is None else set(as_frame(at).columns)
+    factors = [name for name in unordered_factors(fit.design, position) if name not in named]
+    if factors and not has_own_effects(term):
+        levels = as_labels(fit.design.encoder.fitted_table()[factors[0]]).levels
+        example = {factors[0]: plain_label(levels[0])}
+        raise ValueError(
+            f"Each level of {term.name!r} has an effect for each {factors[0]!r}, and those may be "
+            f"in different units. Choose one, as in at={example}, or list those to average, of "
+            f"{listing(levels)}."
+        )
 
 
 class Selection(Genetics):
     """What a breeder selects on."""
 
-    def _genotypes(self, term: str | None, at: Any, which: str, times: Any, q: Any) -> RowEstimate:
+    def _genotypes(self, term: str | None, at: Any, which: str, times: Any, q: Any) -> Genotypes:
         """Each level's value, with its own effect known and those of other terms averaged over."""
         choose("which", which, ("mean", "linear", "survival", "quantile"))
-        fit, terms = self._fit, self._fit.design.terms
-        position = (
-            genetic_terms(fit, "ranking(")[0]
-            if term is None and len(terms) > 1
-            else self._term(term, "ranking")
-        )
+        fit, design = self._fit, self._fit.design
+        if term is None and len(design.terms) > 1:
+            position = genetic_terms(fit, "ranking(")[0]
+        else:
+            position = self._term(term, "ranking")
         fit.require_maximum("ranking")
-        rows = self._rows_at(at, {}, with_offset=True)
-        levels = pd.Index(terms[position].levels, name=terms[position].name, tupleize_cols=False)
-        rows = _for_each_level(rows, position, levels)
-        values = row_estimate(fit, rows, which, self._effects([terms[position].name]), times, q)
+        has_formula = isinstance(design.encoder, FormulaEncoder)
+        if has_formula:
+            _require_levels_named(fit, position, at)
+        scope = Scope(design.own_rows(), True, fitted=np.arange(self.nobs))
+        shared: tuple[Interaction, ...] = ()
+        if at is not None:
+            scope = given_scope(fit, (), NewData(at))
+        if at is not None and has_formula:
+            conditions = as_frame(at).to_dict("records")
+            if scope.fitted is not None:
+                conditions = [implied_by(design, condition) for condition in conditions]
+            shared = interactions(design, position, conditions, isinstance(at, Mapping))
+        rows = rows_by_level(fit, position, scope.rows, scope.fitted, scope.cells)
+        known = (position, *(part.position for part in shared))
+        averaged = tuple(t for t in range(len(design.terms)) if t not in known)
+        plain = row_estimate(fit, rows, which, Terms((position,), averaged), times, q)
+        values = Genotypes(fit, rows, plain.quantity, (position,), averaged, shared)
         if np.isinf(values.estimate).any():
             raise NotEstimableError(
                 "The time has no finite mean. Pass which='quantile' for medians."
             )
         return values
 
-    def _merit(self, values: RowEstimate, best: str, which: str) -> Floats:
-        """The effects, with the sign that makes the best one largest."""
+    def _merit(self, values: Genotypes, best: str, which: str) -> Floats:
+        """The predictors, with the sign that makes the best one largest."""
         choose("best", best, ("high", "low"))
         falls = self._fit.family.is_time and which != "linear"
-        return values.effects * (1 if falls == (best == "low") else -1)
-
-    def _effect_errors(self, values: RowEstimate, covariance: Floats | None = None) -> Floats:
-        """The prediction error variance of each level's effect at these rows."""
-        rows = replace(values.rows, exog=0 * values.rows.exog)
-        return (
-            RowEstimate(self._fit, rows, lambda eta, s, shapes: eta, values.known).se(covariance)
-            ** 2
-        )
-
-    def _effect_variances(self, values: RowEstimate) -> Floats:
-        """The variance of each level's effect at these rows, before the data."""
-        related = self._fit.design.terms[values.known[0]].relationship
-        variances = self._fit.variances(values.rows, in_base=True)[values.known[0]]
-        return variances * (related.diagonal if related else 1)
+        return values.values * (1 if falls == (best == "low") else -1)
 
     def ranking(
         self,
@@ -97,7 +109,9 @@ class Selection(Genetics):
         best : {"high", "low"}
             Whether a large or a small value of the trait is wanted.
         at : DataFrame or dict, optional
-            The covariates at which to predict. The default is the average of the fitted rows.
+            The conditions at which to predict, averaged if there are several. Variables that are
+            not named are at the average of the fitted rows. Naming an environment adds the
+            genotype's interaction with it. A term such as ``us(trait|g)`` needs its factor named.
         which, times, q : optional
             As in `predict`: for times, a quantile or the survival at a time can replace the mean.
         alpha : float
@@ -107,22 +121,31 @@ class Selection(Genetics):
         -------
         DataFrame
             By level: ``rank``, ``estimate, se, lower, upper``, the ``blup`` on the scale of the
-            predictor with its ``reliability``, and the number of ``records``.
+            predictor with its ``reliability``, and the number of ``records``. A check that has a
+            fixed effect is ranked with that, and has no reliability.
         """
         values = self._genotypes(term, at, which, times, q)
-        random, merit = self._fit.design.terms[values.known[0]], self._merit(values, best, which)
-        found = Prediction(values, which, self._df_of_rows(values))
-        columns = {"rank": pd.Series(-merit).rank(method="min").to_numpy(int)}
-        columns |= {"estimate": found.predicted, "se": found.se}
-        columns |= dict(zip(("lower", "upper"), found.conf_int(alpha=alpha).T, strict=True))
-        columns |= {
+        merit = self._merit(values, best, which)
+        df = np.full(merit.size, np.inf)
+        if self.use_t:
+            df = values.df(self._degrees.of_rows(self._padded(values.rows.exog)))
+        found = Prediction(values, which, df)
+        lower, upper = found.conf_int(alpha=alpha).T
+        errors = values.on_link_scale(with_fixed=False).se(self._fit.covariance_given_variances)
+        has_effect = values.rows.designs[values.known[0]].any(axis=1)
+        columns = {
+            "rank": pd.Series(-merit).rank(method="min").to_numpy(int),
+            "estimate": found.predicted,
+            "se": found.se,
+            "lower": lower,
+            "upper": upper,
             "blup": values.effects,
-            "reliability": reliability(
-                self._effect_errors(values, self._fit.covariance_given_variances),
-                self._effect_variances(values),
+            "reliability": np.where(
+                has_effect, reliability(errors**2, values.prior_variances), np.nan
             ),
+            "records": values.term.sizes,
         }
-        table = pd.DataFrame(columns | {"records": random.sizes}, values.rows.index)
+        table = pd.DataFrame(columns, values.rows.index)
         return table.iloc[np.argsort(-merit, kind="stable")]
 
     def gain(
@@ -149,7 +172,7 @@ class Selection(Genetics):
         term, best, at, which, times, q : optional
             As in `ranking`.
         among : list, optional
-            The candidates. The default is every level with a record.
+            The candidates. The default is every level with a record and a random effect.
 
         Returns
         -------
@@ -164,13 +187,12 @@ class Selection(Genetics):
             raise ValueError(
                 f"fraction is the share to keep, such as 0.1, and cannot be {fraction}."
             )
-        fit, values = self._fit, self._genotypes(term, at, which, times, q)
-        random, rows = fit.design.terms[values.known[0]], values.rows
-        pool = (
-            np.flatnonzero(random.sizes)
-            if among is None
-            else match_labels(list(among), random.levels)
-        )
+        values = self._genotypes(term, at, which, times, q)
+        random = values.term
+        if among is None:
+            pool = np.flatnonzero(random.informative)
+        else:
+            pool = match_labels(list(among), random.levels)
         if among is not None and ((pool < 0).any() or not pool.size):
             unknown = (label for label, place in zip(among, pool, strict=True) if place < 0)
             raise DataError(
@@ -180,14 +202,14 @@ class Selection(Genetics):
         count = max(int(fraction * pool.size + 0.5), 1)
         kept = pool[np.argsort(-merit[pool], kind="stable")[:count]]
         # An effect is not known, so the trait is averaged over what it may be.
-        spread = conditional_variances(fit, rows, values.known)
+        spread = values.conditional_variances
         means = replace(
             values, quantity=lambda eta, s, shapes: values.quantity(eta, s + spread, shapes)
         ).estimate
-        variance = self._effect_variances(values)[pool].mean()
+        variance = values.prior_variances[pool].mean()
         accuracy = np.sqrt(max(1 - spread[pool].mean() / variance, 0)) if variance else 0.0
         intensity = normal_scores(pool.size)[-count:].mean()
-        gain, on_link = (x[kept].mean() - x[pool].mean() for x in (means, values.effects))
+        gain, on_link = (x[kept].mean() - x[pool].mean() for x in (means, values.values))
         return pd.Series(
             {
                 "candidates": pool.size,

@@ -7,17 +7,41 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import special
 
+from sm_combined.arrays import Floats
 from sm_combined.design.hypotheses import type3_hypotheses
 from sm_combined.errors import NotEstimableError
+from sm_combined.estimation.fit import Fit
 from sm_combined.inference import delta
 from sm_combined.inference.covtest import default_nulls, read_null, refit_null
-from sm_combined.inference.expressions import is_labelled, linearised
+from sm_combined.inference.degrees import Degrees
+from sm_combined.inference.expressions import is_labelled, limits_of, linearised
+from sm_combined.inference.held_variances import held_f_test
+from sm_combined.inference.infinite import infinite_part
 from sm_combined.inference.likelihood_ratio import Restriction
+from sm_combined.inference.nested_tests import likelihood_ratio
 from sm_combined.inference.profile import Walk, parameter_target
-from sm_combined.inference.wald import FTest, f_test
+from sm_combined.inference.wald import FTest, f_test, independent_rows
 from sm_combined.results.estimates import Estimates
 from sm_combined.results.tables import wald_table
+
+
+def _test(
+    fit: Fit, values: Floats, jacobian: Floats, degrees: Degrees, use_t: bool, term: slice | None
+) -> FTest:
+    """Wald's test, or one from the likelihood if the hypothesis is about an infinite estimate."""
+    restrictions = jacobian[:, fit.coordinates.fixed]
+    if (infinite_part(fit, restrictions) == 0).all():
+        return f_test(values, jacobian, degrees, use_t, term)
+    if jacobian[:, fit.coordinates.fixed.stop :].any() or not fit.optimum.rule.has_likelihood:
+        raise NotEstimableError(f"The hypothesis has no test. {fit.optimum.failure}")
+    kept = independent_rows(restrictions @ fit.coordinates.whiten)
+    sides = jacobian @ fit.params - values
+    test = held_f_test(fit, degrees, restrictions[kept], sides[kept], term)
+    if use_t:
+        return test
+    return FTest(test.num_df, np.inf, test.F, special.chdtrc(test.num_df, test.num_df * test.F))
 
 
 class Statements(Estimates):
@@ -49,6 +73,10 @@ class Statements(Estimates):
         labels, values, jacobian = linearised(function, self._fit)
         degrees = self._degrees_by(df)
         se = np.sqrt(delta.variances(jacobian, degrees.covariance))
+        infinite = infinite_part(self._fit, jacobian[:, : self.k_fe]) != 0
+        if infinite.any():
+            values = np.where(infinite, limits_of(function, self._fit), values)
+            se[infinite] = np.nan
         by_row = degrees.of_rows(jacobian) if self.use_t or df is not None else np.inf
         return wald_table(values, np.where(se > 0, se, np.nan), by_row, alpha, labels)
 
@@ -58,7 +86,7 @@ class Statements(Estimates):
         self._fit.require_maximum("tests")
         degrees, use_t = self._degrees_by(df), self.use_t or df is not None
         tests = [
-            f_test(values, matrix, degrees, use_t, terms.get(name))
+            _test(self._fit, values, matrix, degrees, use_t, terms.get(name))
             for name, (values, matrix) in hypotheses.items()
         ]
         return pd.DataFrame(tests, index=list(hypotheses), columns=FTest._fields)
@@ -113,7 +141,7 @@ class Statements(Estimates):
         if not target.lowest < value < target.highest:
             raise ValueError(f"{name} cannot be {value}.")
         root = Walk(fit, target, 1 if value > fit.params[names.index(name)] else -1).at(value)
-        return fit.llf - root**2 / 2, Restriction(1, 0)
+        return fit.objective - root**2 / 2, Restriction(1, 0)
 
     def _null(self, hypothesis: Any) -> tuple[float, Restriction]:
         fit = self._fit
@@ -144,7 +172,7 @@ class Statements(Estimates):
         DataFrame
             ``df``, the null's ``-2 log L``, the ``statistic``, ``p`` and the ``distribution``
             behind it, which is a mixture where the null is on a boundary. A null that has no
-            maximum gives NaN.
+            maximum gives NaN. The likelihood is the restricted or adjusted one if the fit's was.
         """
         fit, rows = self._fit, {}
         fit.require_maximum("likelihood-ratio tests")
@@ -157,10 +185,7 @@ class Statements(Estimates):
             names = [hypothesis] if isinstance(hypothesis, str) else hypothesis
             if isinstance(hypothesis, Mapping):
                 names = [f"{name} = {value:g}" for name, value in hypothesis.items()]
-            statistic = 2 * (fit.llf - llf)
-            # When the fit sits on the null, what is left is integration error.
-            if statistic < (1e-3 if fit.on_boundary.sum() >= law.df else 1e-8):
-                statistic = 0.0
+            statistic = likelihood_ratio(fit.objective - llf, fit.on_boundary.sum() >= law.df)
             rows[", ".join(names)] = law.df, -2 * llf, statistic, law.p_value(statistic), str(law)
         columns = ["df", "-2 log L", "statistic", "p", "distribution"]
         return pd.DataFrame(list(rows.values()), list(rows), columns)

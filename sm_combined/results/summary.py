@@ -10,7 +10,7 @@ import pandas as pd
 
 from sm_combined.arrays import Floats
 from sm_combined.estimation.fit import Fit
-from sm_combined.inference.dispersion import underdispersion_note
+from sm_combined.inference.dispersion import pseudo_likelihood_note, underdispersion_note
 from sm_combined.results.tables import fit_statistics
 from sm_combined.results.text import Panel, Report, limit_headings, number, probability
 
@@ -51,6 +51,8 @@ def _overview(fit: Fit, response: str, df_method: str) -> Panel:
         fit.problem.criterion == "reml",
     )
     left = {"Dep. Variable": response, "Model": fit.code, "Method": "REML" if restricted else "ML"}
+    if fit.problem.adjusted:
+        left["Method"] = "Adjusted (REML)"
     if design.response.trials is not None:
         left["Link"] = fit.family.mean_scale
     has_likelihood = fit.optimum.rule.has_likelihood
@@ -157,7 +159,13 @@ def _moment_notes(fit: Fit) -> Iterator[str]:
 def _notes(fit: Fit) -> Iterator[str]:
     if fit.optimum.failure is not None:
         yield f"Not converged. {fit.optimum.failure}"
+    if not fit.is_usable:
         return
+    if fit.problem.adjusted:
+        yield (
+            "Variances and shapes are adjusted for the fixed effects, as in REML. The log-"
+            "likelihood and the criteria are at the plain maximum, which reml=False gives."
+        )
     names = np.array(fit.coordinates.names)
     zero = fit.on_boundary & (fit.params == 0)
     if zero.any():
@@ -193,6 +201,7 @@ def _notes(fit: Fit) -> Iterator[str]:
     trials = fit.design.response.trials
     if trials is not None and trials.max() == 1:
         yield "With one trial in every row a beta effect is not identified, so the model has none."
+    yield from filter(None, [pseudo_likelihood_note(fit)])
     if fit.problem.criterion == "moments":
         yield from _moment_notes(fit)
     if not fit.family.has_variance(fit.shapes):

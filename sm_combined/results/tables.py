@@ -65,8 +65,13 @@ def blup_table(
         "se": np.sqrt(errors),
         "reliability": reliabilities,
     }
-    columns["rank"] = pd.DataFrame(modes).rank(method="min", ascending=ascending).to_numpy(int)
-    return pd.DataFrame({name: column.ravel() for name, column in columns.items()}, index)
+    lacking = np.zeros(modes.shape, bool)
+    if times is None and term.relationship is None and term.axis is None:
+        lacking = term.lacks
+    ranks = pd.DataFrame(modes).mask(lacking).rank(method="min", ascending=ascending)
+    columns["rank"] = ranks.fillna(0).to_numpy(int)
+    table = pd.DataFrame({name: column.ravel() for name, column in columns.items()}, index)
+    return table[~lacking.ravel()] if lacking.any() else table
 
 
 def covariance_tables(fit: Fit) -> dict[str, pd.DataFrame]:

@@ -37,6 +37,7 @@ class WaldResults(LikelihoodModelResults):
         self.failure, self.converged = optimum.failure, optimum.failure is None
         self.at_boundary = [fit.coordinates.names[i] for i in np.flatnonzero(fit.on_boundary)]
         self.method = method_name(fit)
+        self.reml = fit.is_restricted
         self.n_points, self.integration_error = optimum.state.points, optimum.integration_error
         self.nobs, self.n_dropped = len(design.index), design.n_dropped
         self.k_fe = len(design.exog_names)
@@ -124,7 +125,10 @@ class WaldResults(LikelihoodModelResults):
 
     @property
     def llf(self) -> float:
-        """The log-likelihood with every constant, or the pseudo-likelihood; NaN for moments."""
+        """The log-likelihood with every constant, or the pseudo-likelihood; NaN for moments.
+
+        For counts, times and proportions it is the plain maximum, whatever ``reml`` was.
+        """
         return self._fit.llf
 
     @property

@@ -1,0 +1,138 @@
+"""The fitted rows under a condition on some of the variables, such as ``{"zone": "north"}``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Bools, Floats, Ints
+from sm_combined.design.columns import Labels, as_labels
+from sm_combined.design.design import Design, NewData, Rows
+from sm_combined.design.formula_rows import FormulaEncoder, variables_in
+from sm_combined.design.terms import refines
+from sm_combined.labels import match_labels
+
+_NEUTRAL = {"offset": 0.0, "exposure": 1.0}
+
+
+def _argument_columns(encoder: FormulaEncoder) -> set[Any]:
+    return {getattr(value, "name", value) for value in encoder.source.arguments.values()}
+
+
+def _variables_of_term(encoder: FormulaEncoder, position: int) -> list[str]:
+    texts = [bar.text for bar in encoder.random[position].bars]
+    return list(dict.fromkeys(variables_in(texts, encoder.fitted.columns)))
+
+
+def _is_factor(encoder: FormulaEncoder, name: str) -> bool:
+    column = encoder.fitted.columns[name]
+    return isinstance(column, Labels) or column.dtype == bool or name in encoder.coded_numbers
+
+
+def unordered_factors(design: Design, position: int) -> list[str]:
+    """The factors over whose levels a term has a covariance: traits, sites or sexes, not times."""
+    encoder, term = design.encoder, design.terms[position]
+    if not isinstance(encoder, FormulaEncoder) or len(term.effects) == 1:
+        return []
+    if term.axis is not None and term.axis.structure.kind != "us":
+        return []
+
+    def is_ordered(name: str) -> bool:
+        return name in encoder.source.data and getattr(
+            encoder.source.data[name].dtype, "ordered", False
+        )
+
+    names = _variables_of_term(encoder, position)
+    if term.axis is not None and term.axis.is_numeric:
+        return []
+    return [name for name in names if _is_factor(encoder, name) and not is_ordered(name)]
+
+
+def cells_of(design: Design, names: list[str], kept: Bools) -> tuple[Ints, pd.Index]:
+    """A code for each kept row's combination of these factors, and the combinations."""
+    table = design.encoder.fitted_table().loc[kept, names]
+    groups = table.groupby(names, observed=True)
+    cells = groups.size().index
+    if cells.nlevels == 1:
+        cells = pd.Index(list(cells), name=names[0])
+    return groups.ngroup().to_numpy(), cells
+
+
+def _conditions(
+    encoder: FormulaEncoder, table: pd.DataFrame, condition: Mapping[str, Any]
+) -> Bools:
+    """The rows to which a condition can be applied.
+
+    Sites lie within a zone, so only the north's own sites can be put in the north. Factors that
+    are crossed with the rest can be set in every row.
+    """
+    factors = {name: as_labels(table[name]) for name in table if _is_factor(encoder, name)}
+    others = [labels.codes for name, labels in factors.items() if name not in condition]
+    others = [codes for codes in others if codes.min() >= 0 and codes.max() > 0]
+    kept = np.ones(len(table), bool)
+    for name in factors.keys() & condition.keys():
+        codes = factors[name].codes
+        if codes.min() >= 0 and any(refines(codes, c) or refines(c, codes) for c in others):
+            matching = kept & (codes == match_labels([condition[name]], factors[name].levels)[0])
+            kept = matching if matching.any() else kept
+    return kept
+
+
+def implied_by(design: Design, condition: Mapping[str, Any]) -> dict[str, Any]:
+    """The condition, with the factors that it leaves one level of, as a site does its zone."""
+    encoder = design.encoder
+    assert isinstance(encoder, FormulaEncoder)
+    table = encoder.fitted_table()
+    kept = _conditions(encoder, table, condition)
+    factors = [name for name in table if _is_factor(encoder, name)]
+    implied = {
+        name: table[name][kept].iloc[0] for name in factors if table[name][kept].nunique() == 1
+    }
+    return implied | dict(condition)
+
+
+def _offsets(
+    design: Design,
+    fitted: pd.DataFrame,
+    changed: pd.DataFrame,
+    condition: Mapping[str, Any],
+    positions: Ints,
+) -> Floats:
+    """The offsets of the changed rows: those of the fit, unless the condition is about them."""
+    encoder = design.encoder
+    assert isinstance(encoder, FormulaEncoder)
+
+    def of(table: pd.DataFrame, arguments: Mapping[str, Any]) -> Floats:
+        return design.rows(NewData(table, arguments, with_random=False)).offset
+
+    if _argument_columns(encoder) & condition.keys():
+        return of(changed, {})
+    if not variables_in(encoder.source.formula.offsets, condition):
+        return design.offset[positions]
+    neutral = {name: np.full(positions.size, _NEUTRAL[name]) for name in encoder.source.arguments}
+    return design.offset[positions] + of(changed, neutral) - of(fitted, neutral)
+
+
+def fitted_rows_under(
+    design: Design, condition: Mapping[str, Any], usable: Bools
+) -> tuple[Rows, Ints]:
+    """Some of the ``usable`` fitted rows with these values put in, and which rows those were."""
+    encoder = design.encoder
+    assert isinstance(encoder, FormulaEncoder)
+    table = encoder.fitted_table()
+    kept = _conditions(encoder, table, condition)
+    positions = np.flatnonzero(kept & usable if (kept & usable).any() else kept)
+    fitted = table.iloc[positions]
+    changed = fitted.assign(**condition)
+    submodels = tuple(design.submodels)
+    rows = design.rows(NewData(changed, with_offset=False, submodels=submodels))
+    trials = design.response.trials
+    if trials is not None:
+        is_named = variables_in(encoder.response.values(), condition)
+        trials = encoder.trials(changed) if is_named else trials[positions]
+    offset = _offsets(design, fitted, changed, condition, positions)
+    return replace(rows, offset=offset, trials=trials), positions

@@ -1,0 +1,326 @@
+"""The value of each level of a genetic term, on which rankings and gains rest.
+
+A level's predictor is that of an average row, with its own effect, the fixed effect that stands for
+it if it is a check, and its interactions with any named environments.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from sm_combined.arrays import Bools, Floats, Ints
+from sm_combined.design.columns import as_labels
+from sm_combined.design.design import Design, Rows
+from sm_combined.design.formula_rows import FormulaEncoder
+from sm_combined.design.terms import RandomTerm, cross
+from sm_combined.errors import DataError
+from sm_combined.estimation.fit import Fit
+from sm_combined.inference.boundary import cautious_fits
+from sm_combined.inference.conditional import row_weights, variances_of
+from sm_combined.inference.prediction import RowEstimate
+from sm_combined.labels import match_labels
+
+
+def _constant_within(term: RandomTerm, columns: Floats) -> Bools:
+    """For each column, whether all the rows of a level have the same value."""
+    first = np.zeros(len(term.levels), np.intp)
+    first[term.codes] = np.arange(term.codes.size)
+    return np.array(
+        [np.array_equal(column, column[first[term.codes]]) for column in columns.T], bool
+    )
+
+
+def _names_genotypes(term: RandomTerm, columns: Floats) -> bool:
+    """Whether most of a factor's levels are each one replicated genotype, as checks are."""
+    kinds = np.unique(columns, axis=0, return_inverse=True)[1].ravel()
+    of_level = np.full(len(term.levels), -1)
+    of_level[term.codes] = kinds
+    members = np.bincount(of_level[of_level >= 0])
+    checks = (members == 1) & (np.bincount(kinds) > 1)
+    is_factor = members.size <= columns.shape[1] + 1
+    return bool(is_factor and 2 * checks.sum() >= members.size)
+
+
+def has_own_effects(term: RandomTerm) -> bool:
+    """Whether levels have different effects, and one that a level lacks has no meaning for it.
+
+    Through his relatives, a bull does have a value for a trait of cows.
+    """
+    return bool(term.lacks.any() and (term.relationship is None or term.lacks.all(axis=1).any()))
+
+
+def own_variables(design: Design, position: int) -> set[str]:
+    """The fixed variables that stand for a genotype's own effect, and so are part of its value.
+
+    A herd or a sex is constant within an animal too, but is no part of its breeding value.
+    """
+    term = design.terms[position]
+    found: set[str] = set()
+    if term.sizes.max() == 1:
+        return found
+    for name, at in design.fixed_terms.items():
+        columns, variables = design.exog[:, at], design.encoder.variables(name)
+        if not variables or not _constant_within(term, columns).all():
+            continue
+        stands_in = has_own_effects(term) and any(
+            _tells_apart(columns, lacking[term.codes]) for lacking in term.lacks.T if lacking.any()
+        )
+        if stands_in or _names_genotypes(term, columns):
+            found |= variables
+    return found
+
+
+def _tells_apart(columns: Floats, chosen: Bools) -> bool:
+    """Whether no chosen row has the values of any other row."""
+    kinds = np.unique(columns, axis=0, return_inverse=True)[1].ravel()
+    return not np.isin(kinds[chosen], kinds[~chosen]).any()
+
+
+def _group_means(codes: Ints, count: int, values: Floats, others: Floats) -> Floats:
+    """The mean of the rows with each code, and ``others`` for a code without rows."""
+    sizes = np.bincount(codes, minlength=count)
+    members = sparse.csr_array(
+        (1 / sizes[codes], (codes, np.arange(codes.size))), (count, codes.size)
+    )
+    return np.where(sizes[:, None] > 0, members @ values, others)
+
+
+def rows_by_level(
+    fit: Fit, position: int, rows: Rows, fitted: Ints | None, cells: Ints | None
+) -> Rows:
+    """The average of these rows for each level of a term.
+
+    ``fitted`` gives the positions of the fitted rows that they were made from, if they were.
+    Each of their ``cells`` counts equally.
+    """
+    design, term = fit.design, fit.design.terms[position]
+    count = len(term.levels)
+    weights = np.ones(rows.offset.size)
+    if cells is not None:
+        weights = 1 / np.bincount(cells)[cells]
+    elif fitted is not None and fit.ordinary_rows.any():
+        weights = fit.ordinary_rows[fitted].astype(float)
+
+    def repeated(values: Floats) -> Floats:
+        return np.broadcast_to(weights @ values / weights.sum(), (count, *values.shape[1:]))
+
+    exog, designs = repeated(rows.exog), [repeated(matrix) for matrix in rows.designs]
+    if fitted is not None:
+        codes, with_effect = term.codes[fitted], term.informative[term.codes[fitted]]
+        with_effect = with_effect if with_effect.any() else ~with_effect
+        own = own_variables(design, position)
+        if own:
+            exog = exog.copy()
+            _put_own_fixed(design, term, own, rows.exog, fitted, with_effect, exog)
+        if has_own_effects(term):
+            indicators = term.lacks.any(axis=0)
+            matrix = rows.designs[position]
+            by_level = _group_means(codes, count, matrix, matrix[with_effect].mean(axis=0))
+            is_as_fitted = (matrix == term.design[fitted]).all(axis=0)
+            by_level = np.where(is_as_fitted & term.lacks, 0, by_level)
+            designs[position] = np.where(indicators, by_level, designs[position])
+    index = pd.Index(term.levels, name=term.name, tupleize_cols=False)
+    level_codes = tuple(np.arange(count if t == position else 0) for t in range(len(designs)))
+    submodels = {name: repeated(matrix) for name, matrix in rows.submodels.items()}
+    complete = np.ones(count, bool)
+    return Rows(
+        index, complete, exog, repeated(rows.offset), tuple(designs), level_codes, submodels
+    )
+
+
+def _put_own_fixed(
+    design: Design,
+    term: RandomTerm,
+    own: set[str],
+    exog: Floats,
+    fitted: Ints,
+    with_effect: Bools,
+    out: Floats,
+) -> None:
+    """Give each level, in the terms with an ``own`` variable, the mean of the levels like it."""
+    involved = np.zeros(exog.shape[1], bool)
+    defining = np.zeros(exog.shape[1], bool)
+    for name, at in design.fixed_terms.items():
+        variables = design.encoder.variables(name)
+        involved[at] = bool(variables & own)
+        defining[at] = bool(variables) and variables <= own
+    kinds = np.unique(design.exog[:, defining], axis=0, return_inverse=True)[1].ravel()
+    columns = exog[:, involved]
+    usual = columns[with_effect].mean(axis=0)
+    by_kind = _group_means(kinds[fitted], kinds.max() + 1, columns, usual)
+    by_level = np.tile(usual, (len(term.levels), 1))
+    by_level[term.codes] = by_kind[kinds]
+    out[:, involved] = by_level
+
+
+@dataclass(frozen=True)
+class Interaction:
+    """Another term's part in each genotype's value."""
+
+    position: int
+    #: The share of each of that term's levels in each genotype's value, as (genotypes, levels).
+    shares: sparse.csr_array
+    #: For each genotype, the sum of the squared shares of cells that were never observed.
+    unseen: Floats
+
+
+def interactions(
+    design: Design, position: int, conditions: Sequence[Mapping[str, Any]], with_main_effects: bool
+) -> tuple[Interaction, ...]:
+    """The terms whose level is known once a genotype and one of these conditions are."""
+    encoder, term = design.encoder, design.terms[position]
+    if not isinstance(encoder, FormulaEncoder):
+        return ()
+    own, count = encoder.random[position].grouping, len(term.levels)
+    found = []
+    for t, other in enumerate(design.terms):
+        grouping = encoder.random[t].grouping
+        rest = [name for name in grouping if name not in own]
+        is_interaction = len(grouping) - len(rest) == len(own)
+        is_wanted = is_interaction or (with_main_effects and len(rest) == len(grouping))
+        if not (rest and is_wanted and all(set(rest) <= set(c) for c in conditions)):
+            continue
+        cells = pd.DataFrame([[condition[name] for name in rest] for condition in conditions])
+        shares, unseen = sparse.csr_array((count, len(other.levels))), np.zeros(count)
+        for values, share in cells.value_counts(normalize=True, sort=False).items():
+            named = dict(zip(rest, values, strict=True))
+            codes = _cell_codes(term, own, other, grouping, named)
+            seen = np.flatnonzero(codes >= 0)
+            shares += sparse.csr_array(
+                (np.full(seen.size, share), (seen, codes[seen])), shares.shape
+            )
+            unseen += share**2 * (codes < 0)
+        found.append(Interaction(t, shares, unseen))
+    return tuple(found)
+
+
+def _cell_codes(
+    term: RandomTerm,
+    own: Sequence[str],
+    other: RandomTerm,
+    grouping: Sequence[str],
+    named: Mapping[str, Any],
+) -> Ints:
+    """For each genotype, its level of the other term at these values; -1 if there is none."""
+    parts = dict(zip(grouping, _split_labels(other, len(grouping)), strict=True))
+    matches = np.ones(len(other.levels), bool)
+    for name, value in named.items():
+        labels = as_labels(pd.Series(parts[name]))
+        code = match_labels([value], labels.levels)[0]
+        if code < 0:
+            raise DataError(f"at= has {value!r} for {name!r}, which the fit has not seen.")
+        matches &= labels.codes == code
+    codes = np.full(len(term.levels), -1)
+    if not set(own) <= set(grouping):
+        codes[:] = matches.argmax() if matches.any() else -1
+        return codes
+    genotypes = cross([as_labels(pd.Series(parts[name])) for name in own])
+    owners = match_labels(genotypes.levels, term.levels)[genotypes.codes]
+    matches &= owners >= 0
+    codes[owners[matches]] = np.flatnonzero(matches)
+    return codes
+
+
+def _split_labels(term: RandomTerm, count: int) -> list[list[Any]]:
+    """The levels of a grouping by ``count`` columns, as a list for each column."""
+    if count == 1:
+        return [list(term.levels)]
+    pieces = (re.split(r"(?<!\\):", str(level)) for level in term.levels)
+    return [[piece.replace("\\:", ":") for piece in column] for column in zip(*pieces, strict=True)]
+
+
+@dataclass(frozen=True)
+class Genotypes(RowEstimate):
+    """A quantity for each level of the one ``known`` term, with these ``interactions``."""
+
+    interactions: tuple[Interaction, ...] = ()
+
+    @property
+    def term(self) -> RandomTerm:
+        return self.fit.design.terms[self.known[0]]
+
+    @cached_property
+    def effects(self) -> Floats:
+        total = self.fit.random_part(self.rows, self.known)
+        for part in self.interactions:
+            if self.fit.point[self.fit.coordinates.spans[part.position].at].any():
+                modes = part.shares @ self.fit.posterior.terms[part.position].modes
+                total = total + np.einsum("ij,ij->i", self._columns(part.position), modes)
+        return total
+
+    @cached_property
+    def values(self) -> Floats:
+        """Each level's predictor, less a constant."""
+        differences = self.rows.exog - self.rows.exog[0]
+        return self.effects + differences @ self.fit.params[self.fit.coordinates.fixed]
+
+    def _effect_derivatives(self) -> Floats:
+        moves = super()._effect_derivatives()
+        for part in self.interactions:
+            d_modes = self.fit.posterior.terms[part.position].d_modes.transpose(2, 1, 0)
+            for column, by_level in zip(self._columns(part.position).T, d_modes, strict=True):
+                moves += column[:, None] * (part.shares @ by_level)
+        return moves
+
+    @cached_property
+    def _unit_variances(self) -> Floats:
+        """The variance of each term's effect at these rows, as (terms, levels)."""
+        return self.fit.variances(self.rows, in_base=True)
+
+    @cached_property
+    def conditional_variances(self) -> Floats:
+        if not self.interactions:
+            return super().conditional_variances
+        terms, count = self.fit.design.terms, len(self.term.levels)
+        shares = {self.known[0]: sparse.eye_array(count, format="csr")}
+        shares |= {part.position: part.shares for part in self.interactions}
+        columns = {t: self._columns(t) for t in shares}
+        found = variances_of(self.fit, row_weights(terms, shares, columns))
+        return found + sum(p.unseen * self._unit_variances[p.position] for p in self.interactions)
+
+    @cached_property
+    def prior_variances(self) -> Floats:
+        """Of each level's `effects`, before the data."""
+        total = self._unit_variances[self.known[0]] * self.term.own_kinship
+        for part in self.interactions:
+            relationship = self.fit.design.terms[part.position].relationship
+            spread = part.shares
+            if relationship is not None:
+                spread = relationship.times(part.shares.T.toarray()).T
+            weights = part.shares.multiply(spread).sum(axis=1) + part.unseen
+            total = total + weights * self._unit_variances[part.position]
+        return total
+
+    def on_link_scale(self, with_fixed: bool = True) -> Genotypes:
+        """The predictors themselves, or their random part alone."""
+        rows = self.rows if with_fixed else replace(self.rows, exog=0 * self.rows.exog)
+        return replace(self, rows=rows, quantity=lambda eta, s, shapes: eta, averaged=())
+
+    def se(self, covariance: Floats | None = None) -> Floats:
+        """By another covariance, or by the fit's own and with no variance taken to be zero."""
+        errors = super().se(covariance)
+        if covariance is not None:
+            return errors
+        for other in cautious_fits(self.fit, self.known[0]):
+            there = replace(self.on_link_scale(), fit=other)
+            variances = (
+                there.se(other.optimum.covariance) ** 2 + (there.effects - self.effects) ** 2
+            )
+            errors = np.fmax(errors, abs(self._slopes[0]) * np.sqrt(variances))
+        return errors
+
+    def df(self, of_fixed_part: Floats) -> Floats:
+        """Satterthwaite's, from those of the fixed part and those of the genetic variance."""
+        link = self.on_link_scale()
+        fixed = RowEstimate(self.fit, self.rows, link.quantity).se() ** 2
+        total = RowEstimate.se(link) ** 2
+        share = np.divide(fixed, total, np.ones(total.size), where=total > 0).clip(0, 1)
+        return 1 / (share**2 / of_fixed_part + (1 - share) ** 2 / self.term.df)

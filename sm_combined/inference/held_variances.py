@@ -1,0 +1,88 @@
+"""F tests of the fixed effects from the likelihood, with the variances and shapes held.
+
+Twice the fall in the log-likelihood, over the number of restrictions, is Wald's F in a linear
+model. In any model it takes the design's degrees of freedom, as Wald's F does. It also has a finite
+limit where a coefficient is infinite, which Wald's F has not.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from scipy import linalg, special
+
+from sm_combined.arrays import Floats
+from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.local import local_maximum
+from sm_combined.estimation.methods import MOST_STEPS
+from sm_combined.estimation.newton import Effort
+from sm_combined.estimation.points import Rule
+from sm_combined.estimation.problem import Problem
+from sm_combined.estimation.start import place_separated
+from sm_combined.inference.degrees import Degrees
+from sm_combined.inference.wald import FTest, f_test
+from sm_combined.linalg.whitening import triangular_factor
+
+# A restriction with less than this weight on a coefficient does not involve it.
+_NEGLIGIBLE = 1e-8
+
+
+def with_fixed_part(problem: Problem, exog: Floats, offset: Floats | None = None) -> Problem:
+    """The same model with other columns for the fixed effects, and perhaps another offset."""
+    design = replace(
+        problem.design,
+        exog=exog,
+        exog_names=tuple(f"x{i}" for i in range(exog.shape[1])),
+        exog_factor=triangular_factor(exog),
+        offset=problem.design.offset if offset is None else offset,
+        fixed_terms={},
+    )
+    return Problem(problem.family, design, problem.system)
+
+
+def _null_likelihood(fit: Fit, restrictions: Floats, values: Floats) -> float:
+    """The plain log-likelihood at its best among the coefficients that meet the restrictions."""
+    coordinates, design = fit.coordinates, fit.design
+    on_orthonormal = restrictions @ coordinates.whiten
+    allowed = coordinates.whiten @ linalg.null_space(on_orthonormal)
+    particular = coordinates.whiten @ np.linalg.lstsq(on_orthonormal, values, rcond=None)[0]
+    offset = design.offset + design.exog @ particular
+    problem = with_fixed_part(fit.problem, design.exog @ allowed, offset)
+    problem = problem.using(fit.problem.criterion)
+
+    eta = fit.fixed_part(design.own_rows())
+    eta = np.where(fit.ordinary_rows, eta, eta[fit.ordinary_rows].mean() if fit.n_finite else 0)
+    fixed = problem.project(eta - offset) + fit.shapes.r * problem.coordinates.tilt
+    start = place_separated(problem, np.append(fixed, fit.point[coordinates.fixed.stop :]))
+    free = problem.finite & (np.arange(start.size) < fixed.size)
+    points = fit.optimum.state.points
+    rule, effort = Rule("quad", points), Effort(MOST_STEPS)
+    return local_maximum(
+        problem, rule, start, free, effort, points=points, scouting=True
+    ).state.value
+
+
+def held_f_test(
+    fit: Fit,
+    degrees: Degrees,
+    restrictions: Floats,
+    values: Floats | None = None,
+    term: slice | None = None,
+) -> FTest:
+    """Test that independent ``restrictions`` times the fixed effects equal ``values``, or zero.
+
+    A rule for degrees of freedom that goes by terms gives those of ``term``.
+    """
+    count = len(restrictions)
+    values = np.zeros(count) if values is None else values
+    weights = abs(restrictions) / np.linalg.norm(fit.design.exog_factor, axis=0)
+    involved = weights > _NEGLIGIBLE * weights.max(axis=1, keepdims=True)
+    jacobian = np.zeros((count, fit.params.size))
+    jacobian[:, fit.coordinates.fixed] = restrictions * involved
+    if fit.problem.is_gaussian:
+        return f_test(jacobian @ fit.params - values, jacobian, degrees, True, term)
+    fall = fit.optimum.state.evaluation.value - _null_likelihood(fit, restrictions, values)
+    statistic = max(2 * fall, 0) / count if np.isfinite(fall) else np.nan
+    df = degrees.of_joint(jacobian)[0] if term is None else degrees.by_parameter[term].min()
+    return FTest(count, float(df), statistic, float(special.fdtrc(count, df, statistic)))

@@ -1,0 +1,55 @@
+"""Which functions of the fixed effects stay finite when a level has only zeros.
+
+The likelihood is highest in a limit, where some directions of the coefficients have gone to
+infinity. A function that ignores those directions has an ordinary estimate. One that moves with the
+separated rows is infinite, and any other, such as the difference of two such levels, has no limit.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+from scipy import optimize
+
+from sm_combined.arrays import Floats
+from sm_combined.estimation.fit import Fit
+
+# A function that owes less than this share of its length to the infinite directions is finite.
+_NEGLIGIBLE = 1e-6
+
+
+def infinite_part(fit: Fit, weights: Floats) -> Floats:
+    """For each row of weights on the fixed effects: 0, plus or minus infinity, or NaN."""
+    found = np.zeros(len(weights))
+    separation = fit.problem.separation
+    if separation is None:
+        return found
+    orthonormal = weights @ fit.coordinates.whiten
+    outward = orthonormal[:, fit.n_finite :]
+    lengths = np.linalg.norm(outward, axis=1)
+    affected = lengths > _NEGLIGIBLE * np.linalg.norm(orthonormal, axis=1)
+    if not affected.any():
+        return found
+    # In the limit, each of these combinations has gone to plus infinity.
+    rows = fit.design.exog[separation.rows] * fit.design.response.drift[separation.rows, None]
+    rising = np.unique((rows @ fit.coordinates.whiten[:, fit.n_finite :]).round(9), axis=0)
+
+    def limit(direction: Floats) -> float:
+        for sign in (1, -1):
+            if optimize.nnls(rising.T, sign * direction)[1] < 1e3 * _NEGLIGIBLE:
+                return sign * np.inf
+        return np.nan
+
+    directions = (outward[affected] / lengths[affected, None]).round(6)
+    distinct, positions = np.unique(directions, axis=0, return_inverse=True)
+    found[affected] = np.array([limit(direction) for direction in distinct])[positions.ravel()]
+    return found
+
+
+def vanished_levels(fit: Fit) -> dict[str, np.ndarray]:
+    """For each fixed factor that has some, the levels whose rows are all fitted perfectly."""
+    found = {}
+    for name, labels in fit.design.factors.items():
+        vanished = np.bincount(labels.codes, fit.ordinary_rows, len(labels.levels)) == 0
+        if vanished.any() and not vanished.all():
+            found[name] = vanished
+    return found

@@ -1,0 +1,110 @@
+"""Tests between two nested fits that hold their size in a small trial.
+
+The plain likelihood ratio is too large when variances rest on few degrees of freedom. So if the
+larger fit is restricted or adjusted, a difference in the variances is tested on that likelihood,
+and a difference in the fixed effects by F. Where both differ, the two parts are added on the
+chi-square scale.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg, special
+
+from sm_combined.arrays import Ints
+from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.methods import MOST_STEPS, estimate, rule_as_used
+from sm_combined.estimation.problem import Problem
+from sm_combined.inference.degrees import Degrees
+from sm_combined.inference.held_variances import held_f_test
+from sm_combined.inference.likelihood_ratio import Restriction
+from sm_combined.inference.wald import FTest
+
+# A fall in the deviance below the first is rounding, and below the second integration error.
+_ROUNDING, _INTEGRATION_ERROR = 1e-8, 1e-3
+
+
+class NestedTest(NamedTuple):
+    """A row of a comparison's tests."""
+
+    statistic: float
+    df: int
+    p: float
+    distribution: str
+
+
+def likelihood_ratio(rise: float, sits_on_null: bool) -> float:
+    """Twice the rise in the log-likelihood; 0 if that is only numerical error."""
+    statistic = 2 * rise
+    return 0.0 if statistic < (_INTEGRATION_ERROR if sits_on_null else _ROUNDING) else statistic
+
+
+def _ratio_between(small: Fit, large: Fit, rise: float, law: Restriction) -> float:
+    if rise < -0.005 and large.problem.is_gaussian:  # the larger is at a lower maximum
+        return np.nan
+    sits_on_null = large.on_boundary.sum() - small.on_boundary.sum() >= law.df
+    return likelihood_ratio(rise, sits_on_null)
+
+
+def plain_test(small: Fit, large: Fit, law: Restriction) -> NestedTest:
+    """The likelihood-ratio test on the two fits' ``llf``."""
+    statistic = _ratio_between(small, large, large.llf - small.llf, law)
+    return NestedTest(statistic, law.df, law.p_value(statistic), str(law))
+
+
+def _with_fixed_part_of(large: Fit, small: Fit, plain: Problem, order: Ints) -> Fit:
+    """The smaller model's variances and shapes, with the larger one's fixed part and method."""
+    back, source = np.argsort(order), large.design
+    design = replace(
+        plain.design,
+        exog=source.exog[back],
+        exog_names=source.exog_names,
+        exog_factor=source.exog_factor,
+        fixed_terms=source.fixed_terms,
+        offset=source.offset[back],
+    )
+    problem = Problem(plain.family, design, plain.system)
+    rule = replace(rule_as_used(large), nobound=small.optimum.rule.nobound)
+    return estimate(problem, rule, None, MOST_STEPS)
+
+
+def _fixed_part_test(small: Fit, large: Fit, degrees: Degrees, order: Ints) -> FTest:
+    """``order`` puts the rows of ``small`` in the order of those of ``large``."""
+    design, whiten = large.design, large.coordinates.whiten
+
+    def coefficients(columns: np.ndarray) -> np.ndarray:
+        return whiten.T @ (design.exog.T @ columns) / len(columns)
+
+    allowed = coefficients(small.design.exog[order] @ small.coordinates.whiten)
+    restrictions = linalg.null_space(allowed.T).T if allowed.size else np.eye(len(whiten))
+    values = restrictions @ coefficients(small.design.offset[order] - design.offset)
+    restrictions = np.linalg.solve(whiten.T, restrictions.T).T
+    return held_f_test(large, degrees, restrictions, values)
+
+
+def restricted_test(
+    small: Fit, large: Fit, plain: Problem, order: Ints, law: Restriction, ratio: float
+) -> NestedTest:
+    """For a restricted or adjusted ``large``.
+
+    ``plain`` is the smaller model's problem, and ``ratio`` the statistic by maximum likelihood.
+    """
+    n_fixed = large.coordinates.fixed.stop - small.coordinates.fixed.stop
+    if n_fixed == law.df:
+        test = _fixed_part_test(small, large, Degrees(large), order)
+        return NestedTest(ratio, law.df, test.p, f"F({n_fixed}, {test.den_df:.4g}) = {test.F:.4g}")
+    is_ready = (
+        n_fixed == 0 and small.problem.adjusted and rule_as_used(small) == rule_as_used(large)
+    )
+    middle = small if is_ready else _with_fixed_part_of(large, small, plain, order)
+    if not middle.is_usable:
+        return NestedTest(np.nan, law.df, np.nan, str(law))
+    in_variances = Restriction(law.df - n_fixed, law.bounded)
+    statistic = _ratio_between(middle, large, large.objective - middle.objective, in_variances)
+    if n_fixed:
+        test = _fixed_part_test(small, middle, Degrees(middle), np.arange(order.size))
+        statistic += special.chdtri(n_fixed, test.p) if test.p > 0 else n_fixed * test.F
+    return NestedTest(statistic, law.df, law.p_value(statistic), str(law))

@@ -1,0 +1,205 @@
+"""Cox and Reid's (1987) adjustment, which does for any family what REML does for measurements.
+
+With beta(theta) the best fixed effects for the variances and shapes theta::
+
+    adjusted(theta) = l(beta(theta), theta) + a(theta),        a = -log|I(beta(theta), theta)| / 2
+
+I is the information on the fixed effects at the modes of the normal effects, as in Henderson's
+equations: ``X'WX - X'WA H^-1 A'WX``. Its gradient costs about as much as one of Laplace's method,
+whatever rule integrates l.
+
+A search moves beta and theta together, so a is carried from beta to beta(theta) along its tangent.
+The sum ``l + a`` then has the score of l in beta, and that of the adjusted likelihood in theta.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.linalg import lapack
+
+from sm_combined.arrays import Floats
+from sm_combined.likelihood.base import Detail, Evaluation, Likelihood, Setting
+from sm_combined.likelihood.laplace import Slopes, SparseLaplace
+from sm_combined.likelihood.system import MixedSystem
+
+# Within this many standard errors, a differenced Hessian of the adjustment still counts as exact.
+_SAME_HESSIAN_WITHIN = 0.01
+# After a shorter step than this, in standard errors, the change of a gradient is mostly rounding.
+_SHORTEST_SECANT = 1e-4
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    """What is added to one evaluation of the plain likelihood. Arrays cover all parameters."""
+
+    params: Floats
+    value: float
+    gradient: Floats
+    hessian: Floats
+    #: ``I^-1 da/dbeta``, from which the next evaluation refines its own.
+    multipliers: Floats
+    is_exact: bool = False
+
+
+class _Information(SparseLaplace):
+    """The log-determinant of the information on the first ``count`` fixed effects."""
+
+    def __init__(self, setting: Setting, system: MixedSystem, count: int) -> None:
+        super().__init__(setting, system)
+        self._count = count
+
+    def minus_half_log(
+        self, params: Floats, modes: Floats, are_exact: bool
+    ) -> tuple[float, Floats] | None:
+        """``-log|I| / 2`` and its gradient; None if I is not positive definite."""
+        at = self._freeze(params)
+        summit = self._summit(at, modes if are_exact else self._find_modes(at, modes), True)
+        if summit is None:
+            return None
+        system = self.system
+        x = self.x[: self._count]  # (coefficients, rows)
+        weights = -summit.table["ee"]
+        predicted = summit.curvature.factor.solve(self._collect(at, x * weights))
+        residuals = x - self._spread(at, predicted)
+        root, failed = lapack.dpotrf(residuals * weights @ x.T, lower=1)
+        if failed:
+            return None
+        inverse_root = lapack.dtrtri(root, lower=1)[0]
+        residuals = inverse_root @ residuals
+        predicted = inverse_root @ predicted
+        # I is the minimum over U of (X - AU)' W (X - AU) + U'QU, so U can be held still.
+        sums = system.split(system.to_effects(residuals * weights))
+        in_factors = [
+            np.einsum("kli,klj->ij", left, right)
+            for left, right in zip(sums, system.split(predicted), strict=True)
+        ]
+        zeros = np.zeros(self.rows)
+        partial = Slopes(
+            in_eta=zeros,
+            in_shapes=[zeros for _ in self.setting.family.symbols],
+            in_factors=in_factors,
+            in_modes=np.zeros(system.size),
+            in_bend=np.einsum("kn,kn->n", residuals, residuals) / 2,
+        )
+        return -float(np.log(root.diagonal()).sum()), self._gradient(at, summit, partial)
+
+
+class CoxReid:
+    """Adjusts a likelihood for its first ``count`` fixed effects, which are the finite ones."""
+
+    def __init__(self, plain: Likelihood, system: MixedSystem, count: int) -> None:
+        setting = plain.setting
+        self._plain = plain
+        self._information = _Information(setting, system, count)
+        self._fixed = slice(0, count)
+        self._others = slice(setting.shape_slice.start, None)
+        self._shape_power = count * setting.family.coefficient_power(setting.design.response)
+
+    def evaluate(
+        self,
+        evaluation: Evaluation,
+        points: int,
+        exact: bool,
+        near: Adjustment | None,
+        is_current: bool,
+    ) -> Adjustment | None:
+        """At an evaluation with derivatives; None where the adjustment has no value.
+
+        ``near`` is an earlier adjustment, or if ``is_current`` that of this very evaluation.
+        """
+        found = near
+        with np.errstate(all="ignore"):
+            if not is_current:
+                found = self._first_order(evaluation, points, near)
+                if found is not None and near is not None:
+                    found = self._carry_hessian(found, near, evaluation)
+            if found is not None and exact and not found.is_exact:
+                found = self._difference(found, evaluation, points)
+        return found
+
+    def _solve_fixed(self, evaluation: Evaluation, sides: Floats) -> Floats:
+        """The inverse of the plain information on the fixed effects, times ``sides``."""
+        information = -evaluation.hessian[self._fixed, self._fixed]
+        return lapack.dgesv(information, sides)[2]
+
+    def _first_order(
+        self, evaluation: Evaluation, points: int, near: Adjustment | None
+    ) -> Adjustment | None:
+        """The value and the gradient, with a Hessian of zeros."""
+        params, fixed = evaluation.params, self._fixed
+        found = self._information.minus_half_log(params, *self._plain.joint_modes(evaluation))
+        if found is None:
+            return None
+        value, partial = found
+
+        # beta(theta) adds H I^-1 da/dbeta to the gradient. The Hessian H at hand may be only a
+        # guide, so the true one is applied to a first guess, and the guide to what that misses.
+        multipliers = np.zeros(params.size)
+        if near is None:
+            multipliers[fixed] = self._solve_fixed(evaluation, partial[fixed])
+        else:
+            multipliers[:] = near.multipliers
+        product = self._plain.hessian_times(evaluation, multipliers, points)
+        if product is None:
+            return None
+        missed = self._solve_fixed(evaluation, (partial + product)[fixed])
+        multipliers[fixed] += missed
+        gradient = partial + product + evaluation.hessian[:, fixed] @ missed
+        gradient[: self._others.start] = 0
+        value += multipliers @ evaluation.scores.sum(axis=1)
+
+        hessian = np.zeros((params.size, params.size))
+        if self._shape_power:  # the Jacobian to coefficients that are orthogonal to the shape
+            at = self._plain.setting.layout.parts["r"].at.start
+            value -= self._shape_power * np.log(params[at])
+            gradient[at] -= self._shape_power / params[at]
+            hessian[at, at] = self._shape_power / params[at] ** 2
+        if not np.isfinite([value, *gradient]).all():
+            return None
+        return Adjustment(params, value, gradient, hessian, multipliers)
+
+    def _carry_hessian(
+        self, found: Adjustment, near: Adjustment, evaluation: Evaluation
+    ) -> Adjustment:
+        """The Hessian of an earlier adjustment, updated by the change in the gradient."""
+        others = self._others
+        errors = self._rough_errors(evaluation)[others]
+        step = (found.params - near.params)[others] / errors
+        length = np.linalg.norm(step)
+        if near.is_exact and length < _SAME_HESSIAN_WITHIN:
+            return replace(found, hessian=near.hessian, is_exact=True)
+        hessian = near.hessian.copy()
+        if length > _SHORTEST_SECANT:  # Powell's symmetric update, which is always well scaled
+            change = (found.gradient - near.gradient)[others]
+            miss = (change - hessian[others, others] @ (step * errors)) * errors
+            update = np.outer(miss, step) + np.outer(step, miss)
+            update -= (miss @ step) * np.outer(step, step) / length**2
+            hessian[others, others] += update / length**2 / np.outer(errors, errors)
+        return replace(found, hessian=hessian)
+
+    @staticmethod
+    def _rough_errors(evaluation: Evaluation) -> Floats:
+        """Standard errors, were each parameter the only unknown; capped where l is flat."""
+        largest = np.maximum(abs(evaluation.params), 1)
+        return np.minimum(abs(evaluation.hessian.diagonal()) ** -0.5, largest)
+
+    def _difference(
+        self, found: Adjustment, evaluation: Evaluation, points: int
+    ) -> Adjustment | None:
+        """The Hessian from differences of the gradient along beta(theta)."""
+        params, fixed = evaluation.params, self._fixed
+        steps = np.sqrt(self._plain.relative_step) * self._rough_errors(evaluation)
+        tangents = self._solve_fixed(evaluation, evaluation.hessian[fixed])
+        hessian = np.zeros(found.hessian.shape)
+        for j in range(self._others.start, params.size):
+            moved = params.copy()
+            moved[fixed] += steps[j] * tangents[:, j]
+            moved[j] += steps[j]
+            beside = self._plain.evaluate(moved, points, Detail.GUIDE, evaluation)
+            other = self._first_order(beside, points, found) if beside.value > -np.inf else None
+            if other is None:
+                return None
+            hessian[:, j] = (other.gradient - found.gradient) / steps[j]
+        return replace(found, hessian=(hessian + hessian.T) / 2, is_exact=True)

@@ -1,0 +1,152 @@
+"""What is printed beside a heritability: its other definitions, and what each figure means."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from sm_combined.errors import listing
+from sm_combined.inference.dispersion import pseudo_likelihood_note, underdispersion_note
+from sm_combined.inference.heritability import FAMILY_MULTIPLES, RatioEstimate, is_of_individuals
+from sm_combined.inference.population import variance_factor
+from sm_combined.results.text import number
+
+_MEANINGS = {
+    "observed": "share of the observed variance of single records",
+    "narrow": "additive share of the observed variance",
+    "latent": "share on the link scale",
+    "combined": "the thesis's H2 (Oliveira 2014), which is not a share of variance",
+    "mean": "of the genotypes' means in this trial, by Cullis's formula",
+}
+# The heritability of means factors the equations once for each parameter. Up to these sizes that
+# takes a second or two.
+_MOST_ROWS_TIMES_PARAMETERS = 300_000
+_MOST_RELATIVES = 1_000
+_MOST_IN_A_NOTE = 4  # values
+
+
+def _has_means(name: str, source: RatioEstimate) -> bool:
+    """Whether this is the heritability of records of replicated genotypes, in a whole trial."""
+    fit, term = source.fit, source.fit.design.terms[source.terms[0]]
+    if name != "heritability" or source.definition == "mean" or len(source.terms) > 1:
+        return False
+    if source.multiple > 1 or not source.averaged or term.is_by_occasion:
+        return False
+    is_possible = fit.problem.criterion != "moments" and not fit.negative_terms
+    return bool(
+        is_possible and not fit.problem.absorbed and np.median(term.sizes[term.informative]) > 1
+    )
+
+
+def _is_quick(source: RatioEstimate) -> bool:
+    fit = source.fit
+    relatives = sum(len(term.levels) for term in fit.design.terms if term.relationship)
+    work = fit.problem.n_rows * (fit.params.size - fit.coordinates.fixed.stop)
+    return work <= _MOST_ROWS_TIMES_PARAMETERS and relatives <= _MOST_RELATIVES
+
+
+def other_definitions(name: str, source: RatioEstimate) -> list[str]:
+    """Those to print below the one that was asked for."""
+    fit, others = source.fit, []
+    has_scales = not fit.problem.is_gaussian and fit.family.has_variance(fit.shapes)
+    if name == "heritability" and source.definition != "mean" and has_scales:
+        others = [other for other in fit.family.definitions if other != source.definition]
+    if source.multiple > 1:
+        others = [other for other in others if other in ("narrow", "latent")]
+    if _has_means(name, source) and _is_quick(source):
+        others.append("mean")
+    return others
+
+
+def _may_be_families(source: RatioEstimate) -> bool:
+    if len(source.terms) > 1 or source.estimate.size > _MOST_IN_A_NOTE:
+        return False
+    terms = source.fit.design.terms
+    return not is_of_individuals(terms[source.terms[0]], terms)
+
+
+def _family_note(source: RatioEstimate) -> str:
+    """What ``design=`` would give."""
+    term = source.fit.design.terms[source.terms[0]].name
+    has_variance = source.fit.family.has_variance(source.fit.shapes)
+    definition = "narrow" if source.definition != "latent" and has_variance else "latent"
+    shares = replace(source, definition=definition).estimate
+    half, full = (
+        ", ".join(map(number, FAMILY_MULTIPLES[design] * shares))
+        for design in ("half_sib", "full_sib")
+    )
+    return (
+        f"If the levels of {term} are sires or families, design='half_sib' gives the heritability "
+        f"of individuals as {half}, and design='full_sib' as {full}."
+    )
+
+
+def _genetic_notes(name: str, source: RatioEstimate, shown: list[str]) -> Iterator[str]:
+    """On what else the numerator could be."""
+    terms = [source.fit.design.terms[t] for t in source.terms]
+    if _has_means(name, source) and "mean" not in shown:
+        yield "For the heritability of the genotypes' means, call heritability(definition='mean')."
+    if source.definition == "mean":
+        return
+    if source.multiple > 1:
+        numerator = " + ".join(term.name for term in terms)
+        yield f"The additive variance is taken as {source.multiple} times that of {numerator}."
+    elif name == "heritability" and _may_be_families(source):
+        yield _family_note(source)
+    if any(abs(variance_factor(term) - 1) > 0.02 for term in terms):
+        other = ", ".join(map(number, replace(source, in_base=not source.in_base).estimate))
+        measured = "the individuals that were measured"
+        base = "a base population whose relationship matrix has a diagonal of 1"
+        if source.in_base:
+            yield f"This is for {base}. For {measured} (population='recorded') it is {other}."
+        else:
+            yield f"This is for {measured}. For {base} (population='base') it is {other}."
+
+
+def ratio_notes(name: str, source: RatioEstimate, shown: list[str]) -> Iterator[str]:
+    """The sentences below the table, which has these definitions."""
+    fit, definition = source.fit, source.definition
+    if fit.problem.is_gaussian:
+        meanings = [
+            f"mean: {_MEANINGS[d]}"
+            if d == "mean"
+            else f"{name}: share of the variance of single records"
+            for d in shown
+        ]
+    else:
+        meanings = [f"{d}: {_MEANINGS[d]}" for d in sorted(shown, key=list(_MEANINGS).index)]
+    yield "; ".join(meanings) + "."
+    if source.rows.trials is not None and definition != "mean":
+        yield (
+            "The observed scale is that of each row's proportion, out of its own trials. The link "
+            "scale is that of the liability."
+        )
+    if definition not in (*fit.family.definitions, "mean"):
+        yield (
+            "This definition does not suit proportions: near a half it is about 0, however large "
+            "the genetic variance."
+        )
+    yield from _genetic_notes(name, source, shown)
+    if (source.estimate > 1).any():
+        yield "A value above 1 is sampling error, or families share more than genes."
+    low, high = source.by_row.min(), source.by_row.max()
+    if source.averaged and source.cells is None and high - low > 1e-12:
+        yield (
+            f"Each value is a mean over the {source.by_row.size} fitted rows, each at its own "
+            f"covariates. Over them, {definition} runs from {number(low)} to {number(high)}."
+        )
+    else:
+        yield "Fixed effects are held constant: their variance is in no denominator."
+    names = [term.name for term in fit.design.terms]
+    others = [names[t] for t in range(len(names)) if t not in (*source.terms, *source.excluded)]
+    if source.excluded:
+        yield f"Left out of the denominator: {', '.join(names[t] for t in source.excluded)}."
+    elif others and definition != "mean":
+        yield f"The denominator includes {listing(others)}. exclude= leaves design terms out of it."
+    if not fit.ordinary_rows.all():
+        yield "Rows of the levels without a finite estimate are left out."
+    yield from filter(None, [underdispersion_note(fit), pseudo_likelihood_note(fit)])
+    if not fit.family.has_variance(fit.shapes):
+        yield "The time has no finite variance, so no observed-scale ratio exists."

@@ -1,0 +1,125 @@
+"""The rows that a ratio or a ranking is about: the fitted ones, or those that ``at=`` describes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Bools, Ints
+from sm_combined.design.columns import as_numbers, name_rows
+from sm_combined.design.conditions import cells_of, fitted_rows_under, unordered_factors
+from sm_combined.design.design import NewData, Rows
+from sm_combined.design.formula_rows import FormulaEncoder
+from sm_combined.design.frame import as_frame, per_row
+from sm_combined.errors import DataError, FormulaError, listing
+from sm_combined.estimation.fit import Fit
+from sm_combined.labels import plain_label
+from sm_combined.memory import require_memory
+from sm_combined.results.prediction import SUBMODELS
+
+
+@dataclass(frozen=True)
+class Scope:
+    """Some rows, and whether there is a value for each, for their mean, or for each cell's mean."""
+
+    rows: Rows
+    averaged: bool
+    cells: Ints | None = None  # a code for each row
+    labels: pd.Index | None = None  # of the values, if there can be several
+    names: list[str] | None = None  # the same in words
+    fitted: Ints | None = None  # the positions of the fitted rows that these were made from
+
+
+def _in_words(conditions: pd.DataFrame) -> list[str]:
+    rows = conditions.to_dict("records")
+    return [", ".join(f"{name} = {plain_label(x)}" for name, x in row.items()) for row in rows]
+
+
+def with_effects(fit: Fit, terms: tuple[int, ...], needs_all: bool = False) -> Bools:
+    """The fitted rows that have a finite predictor, and an effect of any or all of these terms."""
+    chosen = [fit.design.terms[t] for t in terms]
+    has_effect = np.array([term.informative[term.codes] for term in chosen], bool)
+    has_effect = has_effect.reshape(len(chosen), fit.problem.n_rows)
+    if needs_all and (usable := fit.ordinary_rows & has_effect.all(axis=0)).any():
+        return usable
+    return fit.ordinary_rows & has_effect.any(axis=0) if chosen else fit.ordinary_rows
+
+
+def fitted_scope(fit: Fit, terms: tuple[int, ...], needs_all: bool = False) -> Scope:
+    """The mean over the fitted rows; by level, if these terms have a covariance over a factor."""
+    usable, rows = with_effects(fit, terms, needs_all), fit.design.own_rows()
+    rows = rows if usable.all() else rows.take(np.flatnonzero(usable))
+    factors = list(dict.fromkeys(name for t in terms for name in unordered_factors(fit.design, t)))
+    if not factors:
+        return Scope(rows, averaged=True)
+    cells, labels = cells_of(fit.design, factors, usable)
+    return Scope(rows, True, cells, labels, _in_words(labels.to_frame()))
+
+
+def _joined(parts: list[Rows]) -> Rows:
+    first = parts[0]
+    offset = np.concatenate([part.offset for part in parts])
+    return Rows(
+        index=pd.RangeIndex(offset.size),
+        complete=np.ones(offset.size, bool),
+        exog=np.concatenate([part.exog for part in parts]),
+        offset=offset,
+        designs=tuple(map(np.concatenate, zip(*(part.designs for part in parts), strict=True))),
+        codes=first.codes,
+        submodels={
+            n: np.concatenate([part.submodels[n] for part in parts]) for n in first.submodels
+        },
+        trials=None
+        if first.trials is None
+        else np.concatenate([np.asarray(p.trials) for p in parts]),
+    )
+
+
+def _partial_scope(
+    fit: Fit, terms: tuple[int, ...], new: NewData, conditions: pd.DataFrame
+) -> Scope:
+    """For each condition, the fitted rows with its values put in."""
+    n_bytes = 24.0 * len(conditions) * fit.design.exog.size
+    require_memory(n_bytes, "Averaging over what at= leaves out", "Name every variable in at=.")
+    usable = with_effects(fit, terms)
+    records = conditions.to_dict("records")
+    found = [fitted_rows_under(fit.design, condition, usable) for condition in records]
+    rows = _joined([part for part, _ in found])
+    cells = np.arange(len(found)).repeat([positions.size for _, positions in found])
+    if new.trials is not None:
+        rows = replace(
+            rows, trials=as_numbers(per_row(new.trials, "trials", conditions.index))[cells]
+        )
+    fitted = np.concatenate([positions for _, positions in found])
+    return Scope(rows, True, cells, conditions.index, fitted=fitted)
+
+
+def given_scope(fit: Fit, terms: tuple[int, ...], new: NewData) -> Scope:
+    """The rows of ``at=``, averaged over the variables that they leave out."""
+    design, at = fit.design, new.exog
+    if isinstance(at, Mapping) and (stray := at.keys() - design.encoder.columns(at)):
+        raise ValueError(f"at= has {listing(stray)}, which the model does not use.")
+    try:
+        rows = design.rows(replace(new, submodels=SUBMODELS))
+        scope = Scope(rows, averaged=False, labels=rows.index)
+        index, incomplete = rows.index, ~rows.complete
+    except (DataError, FormulaError):
+        has_arguments = any(value is not None for value in new.arguments.values())
+        if not isinstance(design.encoder, FormulaEncoder) or has_arguments:
+            raise
+        conditions = as_frame(at)
+        conditions = conditions[[name for name in conditions if design.encoder.columns([name])]]
+        if conditions.empty:
+            raise
+        index, incomplete = conditions.index, conditions.isna().any(axis=1).to_numpy()
+        if not incomplete.any():
+            scope = _partial_scope(fit, terms, new, conditions)
+    if not index.size:
+        raise DataError("at= has no rows.")
+    if incomplete.any():
+        raise DataError(f"at= has missing values in {name_rows(index, incomplete)}.")
+    names = _in_words(as_frame(at)) if isinstance(at, Mapping) else [f"row {x}" for x in index]
+    return replace(scope, names=names)
