@@ -5,16 +5,15 @@ offspring, and D holds the variances of Mendelian sampling (Henderson 1976).
 """
 
 import numpy as np
-from numba import njit
 
 from sm_combined.arrays import Floats, Ints
+from sm_combined.compilation import compiled
 
-_compiled = njit(cache=True, nogil=True)
 # After 30 generations of selfing nothing is left to segregate, but the inverse needs something.
 _LEAST_SAMPLING = 1e-9
 
 
-@_compiled
+@compiled()
 def _trace(
     parents: Ints, start: int, mark: int, state: Ints, stack: Ints, out: Ints, count: int
 ) -> int:
@@ -41,7 +40,7 @@ def _trace(
     return count
 
 
-@_compiled
+@compiled()
 def parents_first(parents: Ints) -> tuple[Ints, Ints]:
     """An order with parents before offspring, and a path that ends in a loop if there is one."""
     size, count = len(parents), np.intp(0)
@@ -57,7 +56,7 @@ def parents_first(parents: Ints) -> tuple[Ints, Ints]:
     return order, stack[:0]
 
 
-@_compiled
+@compiled()
 def _sampling(parents: Ints, inbreeding: Floats, node: int) -> float:
     variance = 1.0
     for side in range(2):
@@ -66,7 +65,7 @@ def _sampling(parents: Ints, inbreeding: Floats, node: int) -> float:
     return max(variance, _LEAST_SAMPLING)
 
 
-@_compiled
+@compiled()
 def inbreed(parents: Ints, order: Ints, children: Ints, starts: Ints) -> tuple[Floats, Floats]:
     """Inbreeding coefficients and D. Sire s has ``children[starts[s]:starts[s + 1]]``.
 
@@ -107,7 +106,7 @@ def inbreed(parents: Ints, order: Ints, children: Ints, starts: Ints) -> tuple[F
     return inbreeding, sampling
 
 
-@_compiled
+@compiled()
 def transmit(parents: Ints, order: Ints, x: Floats, transpose: bool) -> None:
     """Replace x by ``T @ x``, or by ``T.T @ x``."""
     for step in range(order.size):

@@ -14,10 +14,10 @@ through the remainder ``R = sum_j s^j / (j + 3)``::
 import math
 
 import numpy as np
-from numba import njit
 from scipy import special
 
 from sm_combined.arrays import Floats
+from sm_combined.compilation import compiled
 from sm_combined.families.derivatives import Table
 
 # Past this the term continues in a straight line: exactly so for k > 0, and for k = 0 at a
@@ -26,7 +26,7 @@ LARGEST_EXPONENT = 100.0
 _SERIES_BELOW = 0.05
 _KEYS = ("", "e", "ee", "k", "ek", "kk", "eee", "eeee", "eek", "ekk", "eeek", "eekk")
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
+_compiled = compiled(error_model="numpy", fastmath={"contract"})
 
 
 # The system's exp and log take one number at a time, and were a third of a fit. These two can be
@@ -40,7 +40,7 @@ _REMAINDER_SERIES = tuple(1 / (j + 3) for j in range(12))
 _ROOT_HALF_BITS, _ROUNDER_BITS = (int(np.float64(x).view(np.int64)) for x in (0.5**0.5, _ROUNDER))
 
 
-@njit(inline="always")
+@compiled(inline="always")
 def _polynomial(coefficients: tuple[float, ...], x: float) -> float:
     """Horner's rule on four terms at a time, which the processor can overlap."""
     square, total = x * x, 0.0

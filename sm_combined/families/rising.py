@@ -7,9 +7,9 @@ differences at both ends (the Gauss-Encke formula).
 """
 
 import numpy as np
-from numba import njit
 
 from sm_combined.arrays import Floats
+from sm_combined.compilation import compiled
 from sm_combined.families.derivatives import Table, compose, keys
 from sm_combined.families.gamma import LARGEST_EXPONENT
 
@@ -22,7 +22,7 @@ _END = tuple(
     + np.array([-1, 7, -21, 35, -35, 21, -7, 1]) * 27859 / 464486400
 )
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy")
+_compiled = compiled(error_model="numpy")
 
 
 @_compiled

@@ -5,11 +5,11 @@ They share a file because numba's cache does not see edits to a function in anot
 """
 
 import numpy as np
-from numba import njit
 
 from sm_combined.arrays import Floats, Ints
+from sm_combined.compilation import compiled
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+_compiled = compiled(error_model="numpy", fastmath={"reassoc", "contract"})
 
 
 @_compiled

@@ -16,14 +16,14 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numba import njit
 from scipy import sparse
 
 from sm_combined.arrays import Floats, Ints
+from sm_combined.compilation import compiled
 from sm_combined.design.terms import RandomTerm
 from sm_combined.linalg.cholesky import Factor, Pattern
 
-_compiled = njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+_compiled = compiled(fastmath={"reassoc", "contract"})
 _index = np.uintp  # unsigned, which spares numba's check for negative indices
 _ALL = slice(None)
 

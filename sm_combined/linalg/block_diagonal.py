@@ -9,17 +9,17 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 from scipy.linalg import lapack
 
 from sm_combined.arrays import Floats, Ints
+from sm_combined.compilation import compiled
 
 # Up to this size the cost of a call to LAPACK outweighs its speed.
 _SMALL = 24
 
 
-@njit(cache=True, nogil=True, error_model="numpy")
+@compiled(error_model="numpy")
 def _invert_small(stack: Floats) -> float:
     """Invert in place by the sweep operator, and give the sum of the log determinants."""
     total, size = 0.0, stack.shape[1]

@@ -12,18 +12,18 @@ selected inverse alike.
 from __future__ import annotations
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 from scipy.linalg import lapack
 
 from sm_combined.arrays import Bools, Floats, Ints
+from sm_combined.compilation import compiled
 from sm_combined.errors import DataError
 from sm_combined.linalg.ordering import eliminate
 
 #: 8 bytes each, and a fit holds up to two such arrays.
 MOST_ENTRIES = 3 * 10**8
 
-_compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+_compiled = compiled(error_model="numpy", fastmath={"reassoc", "contract"})
 _index = np.uintp  # unsigned, which spares numba's check for negative indices
 
 

@@ -10,10 +10,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit
 from scipy import sparse
 
 from sm_combined.arrays import Bools, Ints
+from sm_combined.compilation import compiled
 
 # LAPACK is so much faster than a scalar loop that a column this full belongs in the dense part.
 _DENSE_SHARE = 0.2
@@ -31,7 +31,7 @@ class Elimination(NamedTuple):
     pattern: sparse.csr_array
 
 
-@njit(cache=True, nogil=True)
+@compiled()
 def _choose(starts: Ints, neighbours: Ints, candidates: Ints, budget: float) -> Ints:
     """Unconnected candidates, each with those neighbours that have just the same neighbours."""
     claimed_by, chosen = np.full(starts.size - 1, -1), np.empty(candidates.size, np.intp)
