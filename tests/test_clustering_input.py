@@ -154,6 +154,22 @@ def test_a_mistyped_value_is_named_and_gets_no_heterogeneous_fit(data, categoric
     assert "far from the others" in " ".join(str(model.fit(3).summary()).split())
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_tail_of_a_skewed_trait_is_not_wild(sign):
+    for seed in range(10):
+        values = sign * np.random.default_rng(seed).lognormal(size=(150, 3))
+        model = WardMLM(pd.DataFrame(values, columns=Y), Y)
+        published = model.fit(2, "heterogeneous", start="ward")
+        assert model.fit(2, "heterogeneous").llf == pytest.approx(published.llf)
+
+
+def test_a_code_for_a_gap_in_a_skewed_trait_is_wild():
+    values = np.random.default_rng(0).lognormal(0, 0.5, (150, 3))
+    values[7, 1] = 999
+    with pytest.raises(DataError, match="'y1' is 999 in row 7"):
+        WardMLM(pd.DataFrame(values, columns=Y), Y).fit(2, "heterogeneous")
+
+
 def test_a_distant_group_that_can_have_a_covariance_is_no_wild_value(data):
     data.loc[:7, Y] += 200
     assert WardMLM(data, Y).fit(3, "heterogeneous").labels.eq(2).sum() == 8

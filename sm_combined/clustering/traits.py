@@ -110,10 +110,23 @@ def redundancy(covariance: Floats, names: list[Any], floor: float) -> str | None
     return None
 
 
+def _reach(own: float, opposite: float) -> float:
+    """How far from the median a value may be, if the rest extend so far on its side and opposite.
+
+    It may go as far beyond the rest as they are wide. In a long tail, width is measured on the
+    scale ``log(y + c)`` that makes the rest symmetric, where each further half of the width is
+    ``own / opposite`` times as long as the one before.
+    """
+    if own <= opposite:
+        return 2 * own + opposite
+    ratio = own / opposite
+    return own * (1 + ratio + ratio**2)
+
+
 def wild_values(traits: Traits) -> str | None:
     """In words, the first values that are farther from the rest than the rest are wide.
 
-    Only as many count as are too few for a covariance of their own.
+    Only as many count as are too few for a covariance of their own. Skewness is allowed for.
     """
     n, p = traits.values.shape
     most = min(p, n // _ENOUGH_FOR_GAPS)
@@ -122,9 +135,12 @@ def wild_values(traits: Traits) -> str | None:
         low, high = ordered[most], ordered[-1 - most]
         if low == high:
             continue
+        # Of the distinct values, so that a trait that is mostly 0 has a spread on both sides.
+        median = np.median(np.unique(ordered[most : n - most]))
         tails = np.append(ordered[:most], ordered[n - most :])
         for value in sorted(tails, key=lambda x: max(low - x, x - high)):
-            if 2 * low - high <= value <= 2 * high - low:
+            below, above = median - low, high - median
+            if -_reach(below, above) <= value - median <= _reach(above, below):
                 low, high = min(low, value), max(high, value)
         if (is_wild := (column < low) | (column > high)).any():
             found = name_rows(traits.index, is_wild, column)
