@@ -24,6 +24,7 @@ from sm_combined.clustering.summary import empty_groups
 from sm_combined.clustering.traits import read_traits, read_weights
 from sm_combined.design.frame import as_frame
 from sm_combined.errors import DataError, choose
+from sm_combined.memory import require_memory
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -148,6 +149,11 @@ class WardMLM:
         -------
         DataFrame
         """
+        require_memory(
+            12 * self.nobs**2,  # 8 bytes for each cell of the square, and of the triangle before it
+            f"The table of distances between {self.nobs:,} accessions",
+            "Take a sample of the accessions.",
+        )
         index = self._sample.traits.index
         return pd.DataFrame(squareform(self._gower.distances()), index, index, copy=False)
 

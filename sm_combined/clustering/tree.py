@@ -15,6 +15,7 @@ from scipy.spatial.distance import cdist, pdist
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.clustering.traits import Traits
+from sm_combined.memory import require_memory
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,12 @@ def gigabytes(accessions: int) -> float:
 
 def ward_tree(gower: Gower) -> Floats:
     """SciPy's linkage matrix, with heights on the scale of Gower's distance."""
+    accessions = len(gower.scaled)
+    require_memory(
+        1e9 * gigabytes(accessions),
+        f"The tree of {accessions:,} accessions",
+        "Fit a random sample and classify the rest with predict().",
+    )
     distances = gower.distances()
     tree = scipy.cluster.hierarchy.linkage(np.sqrt(distances, out=distances), "ward")
     tree[:, 2] **= 2
