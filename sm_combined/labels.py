@@ -4,17 +4,25 @@ import re
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from sm_combined.arrays import Ints
 from sm_combined.errors import DataError, LabelWarning, listing
+from sm_combined.trust import is_trusted
 
 #: What a spreadsheet writes where a formula failed.
 CELL_ERRORS = frozenset({"#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"})
-_WHOLE_FLOAT = re.compile(r"-?\d+\.0")
+#: The remedy for labels that were read as numbers.
+READ_AS_TEXT = "Read the identifiers as text, with dtype=str."
+#: A whole number as programs write a float: 12.0, or R's 1e+05.
+WHOLE_FLOAT = re.compile(r"-?\d+\.0|\d[eE]\+0\d")
+_NUMERAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
+# The time of day that a date gains as a timestamp. A crossed label escapes its colons.
+_MIDNIGHT = re.compile(r"(?<=\d{4}-\d\d-\d\d) 00\\?:00\\?:00([-+]\d\d\\?:\d\d)?(?![.\d])")
 
 
 def clean_text(label: str) -> str:
@@ -60,31 +68,40 @@ def warn_of_case_twins(name: str, levels: Sequence[Any]) -> None:
 
 
 def _loosely(key: str) -> str:
-    digits = key[:-2] if _WHOLE_FLOAT.fullmatch(key) else key
+    if ":" in key:
+        return _MIDNIGHT.sub("", key)
+    digits = str(int(Decimal(key))) if WHOLE_FLOAT.fullmatch(key) else key
     return digits.lstrip("0") or "0" if digits.isdigit() else digits
 
 
-def _refuse_lost_zeros(keys: list[str], known: Mapping[str, int]) -> None:
-    """A column read as numbers cannot say whether it meant "12" or "012"."""
-    padded = {_loosely(key): key for key in known if key[:1] == "0" and key[1:].isdigit()}
-    for key in (key for key in keys if key in padded and key in known):
-        raise DataError(
-            f"The number {key} could be the label {key!r} or {padded[key]!r}, and both exist. Read "
-            "the identifiers with dtype=str."
-        )
+def _refuse_other_spellings(numbers: Sequence[Any], texts: Sequence[Any]) -> None:
+    """A label read as a number cannot say whether it was "12" or "012", "1.1" or "1.10"."""
+    texts = [label for label in texts if isinstance(label, str)]
+    numbers = [label for label in numbers if not isinstance(label, str)] if texts else []
+    if not numbers:
+        return
+    spellings = defaultdict(set)
+    for text in filter(_NUMERAL.fullmatch, texts):
+        spellings[Decimal(text)].add(text)
+    for key in map(label_key, numbers):
+        found = sorted(spellings.get(Decimal(key), ())) if _NUMERAL.fullmatch(key) else []
+        if len(found) > 1 or (found and _loosely(found[0]) != key):
+            options = " or ".join(map(repr, found))
+            raise DataError(f"The number {key} could be the label {options}. {READ_AS_TEXT}")
 
 
 def match_labels(labels: Sequence[Any], among: Sequence[Any]) -> Ints:
     """The position of each label among others, or -1.
 
     "012" and "12.0" match 12 too, since that is what pandas makes of them in a numeric column, but
-    only where that leaves no doubt.
+    only where that leaves no doubt. A date matches the timestamp of its midnight.
     """
     position = {label_key(label): i for i, label in enumerate(among)}
     keys = [label_key(label) for label in labels]
     found = np.array([position.get(key, -1) for key in keys], np.intp)
-    if any(type(label) is not str for label in labels):
-        _refuse_lost_zeros(keys, position)
+    if not is_trusted():
+        _refuse_other_spellings(labels, among)
+        _refuse_other_spellings(among, labels)
     if (found < 0).any():
         loose = {_loosely(key): i for key, i in position.items()}
         rivals = Counter(map(_loosely, position))

@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import linalg, optimize
 
-from sm_combined import DataError, Pedigree, genomic_matrix
+from sm_combined import DataError, LinearMixed, Pedigree, genomic_matrix
 
 
 def pedigree(*rows, **options):
@@ -98,3 +99,43 @@ def test_vanradens_matrix():
     ]:
         with pytest.raises(DataError, match=message):
             genomic_matrix(bad)
+
+
+def pairwise_complete(missing):
+    """GCTA's matrix from synthetic markers with gaps, and a trait."""
+    rng = np.random.default_rng(0)
+    codes = rng.binomial(2, rng.uniform(0.1, 0.9, 300), (120, 300)).astype(float)
+    y = (codes - codes.mean(axis=0)) @ rng.normal(0, 0.08, 300) + rng.normal(0, 0.8, 120)
+    codes[rng.random(codes.shape) < missing] = np.nan
+    p, called = np.nanmean(codes, axis=0) / 2, 1.0 * ~np.isnan(codes)
+    z = np.nan_to_num((codes - 2 * p) / np.sqrt(2 * p * (1 - p)))
+    return z @ z.T / (called @ called.T), y
+
+
+def fit_with(kinship, y):
+    data = pd.DataFrame({"g": range(len(y)), "y": y})
+    return LinearMixed("y ~ (1|g)", data, relationships={"g": pd.DataFrame(kinship)}).fit()
+
+
+@pytest.mark.parametrize("missing", [0.02, 0.1])
+def test_a_pairwise_complete_matrix_gives_the_dense_fit_of_the_matrix_as_it_is(missing):
+    kinship, y = pairwise_complete(missing)
+    assert np.linalg.eigvalsh(kinship)[0] < -0.015
+    contrasts = linalg.null_space(np.ones((1, len(y))))
+    values, vectors = np.linalg.eigh(contrasts.T @ kinship @ contrasts)
+    squares = (y @ contrasts @ vectors) ** 2
+
+    def reml_deviance(variances):
+        totals = variances[0] * values + variances[1]
+        return (np.log(totals) + squares / totals).sum()
+
+    wanted = optimize.minimize(reml_deviance, [0.7, 0.7], bounds=[(0.01, 5)] * 2).x
+    res = fit_with(kinship, y)
+    assert_allclose([res.params["var(g)"], res.scale], wanted, rtol=0.01)
+
+
+def test_a_mistyped_relationship_is_named():
+    kinship, y = pairwise_complete(0.02)
+    kinship[3, 8] = kinship[8, 3] = 1.5
+    with pytest.raises(DataError, match=r"no covariance matrix.*at [38]\."):
+        fit_with(kinship, y)

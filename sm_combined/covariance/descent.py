@@ -11,6 +11,8 @@ from sm_combined.compilation import compiled
 
 # After 30 generations of selfing nothing is left to segregate, but the inverse needs something.
 _LEAST_SAMPLING = 1e-9
+# Compiled code cannot be interrupted, so it returns after this many ancestors: some 0.05 seconds.
+_VISITS_PER_CALL = 10**6
 
 
 @compiled()
@@ -66,22 +68,26 @@ def _sampling(parents: Ints, inbreeding: Floats, node: int) -> float:
 
 
 @compiled()
-def inbreed(parents: Ints, order: Ints, children: Ints, starts: Ints) -> tuple[Floats, Floats]:
-    """Inbreeding coefficients and D. Sire s has ``children[starts[s]:starts[s + 1]]``.
+def _inbreed_offspring(
+    parents: Ints,
+    sires: Ints,
+    children: Ints,
+    starts: Ints,
+    inbreeding: Floats,
+    column: Floats,
+    state: Ints,
+) -> int:
+    """Fill in ``inbreeding`` for the offspring of the first few sires, and say of how many.
 
-    One column of A for each sire, taken over his and his mates' ancestors only, gives all his
-    offspring's coefficients (Sargolzaei, Iwaisaki and Colleau 2005).
+    Sire s has ``children[starts[s]:starts[s + 1]]``. ``column`` and ``state`` are workspaces.
     """
     size = len(parents)
-    inbreeding, column = np.zeros(size), np.zeros(size + 1)  # the last entry is "unknown"
-    state, stack, line = (
-        np.zeros(size, np.intp),
-        np.empty(size + 1, np.intp),
-        np.empty(size, np.intp),
-    )
-    for sire in order:
-        if starts[sire] == starts[sire + 1]:
-            continue
+    stack = np.empty(size + 1, np.intp)
+    line = np.empty(size, np.intp)
+    visits = 0
+    for done, sire in enumerate(sires):
+        if visits > _VISITS_PER_CALL:
+            return done
         own = count = _trace(parents, sire, 2 * sire + 2, state, stack, line, np.intp(0))
         for at in range(starts[sire], starts[sire + 1]):
             count = _trace(
@@ -100,10 +106,36 @@ def inbreed(parents: Ints, order: Ints, children: Ints, starts: Ints) -> tuple[F
             inbreeding[child] = column[parents[child, 1]] / 2
         for node in line[:count]:
             column[node] = 0.0
-    sampling = np.empty(size)
-    for node in range(size):
-        sampling[node] = _sampling(parents, inbreeding, node)
-    return inbreeding, sampling
+        visits += count
+    return sires.size
+
+
+@compiled()
+def _sampling_variances(parents: Ints, inbreeding: Floats) -> Floats:
+    variances = np.empty(len(parents))
+    for node in range(len(parents)):
+        variances[node] = _sampling(parents, inbreeding, node)
+    return variances
+
+
+def inbreed(parents: Ints, order: Ints) -> tuple[Floats, Floats]:
+    """Inbreeding coefficients and D, given an order with parents first.
+
+    One column of A for each sire, taken over his and his mates' ancestors only, gives all his
+    offspring's coefficients (Sargolzaei, Iwaisaki and Colleau 2005).
+    """
+    size = len(parents)
+    bred = np.flatnonzero((parents >= 0).all(axis=1))
+    children = bred[np.argsort(parents[bred, 0], kind="stable")]
+    starts = np.searchsorted(parents[children, 0], np.arange(size + 1))
+    sires = order[np.diff(starts)[order] > 0]
+    inbreeding = np.zeros(size)
+    column = np.zeros(size + 1)  # the last entry is "unknown"
+    state = np.zeros(size, np.intp)
+    while sires.size:
+        done = _inbreed_offspring(parents, sires, children, starts, inbreeding, column, state)
+        sires = sires[done:]
+    return inbreeding, _sampling_variances(parents, inbreeding)
 
 
 @compiled()

@@ -5,7 +5,39 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sm_combined.errors import DataError
+from sm_combined.arrays import Bools
+from sm_combined.errors import DataError, listing
+from sm_combined.frames import to_pandas
+from sm_combined.identifiers import require_intact
+from sm_combined.labels import READ_AS_TEXT
+from sm_combined.memory import require_memory
+
+# For each code: the doses, a working copy of them, and masks of the missing ones.
+_BYTES_PER_CODE = 19
+
+
+def _is_nameless(index: pd.Index) -> Bools:
+    return index.to_frame().isna().all(axis=1).to_numpy()
+
+
+def _without_blank_rows(markers: pd.DataFrame) -> pd.DataFrame:
+    """A spreadsheet's blank rows are no individuals."""
+    is_blank = _is_nameless(markers.index).copy()
+    is_blank[is_blank] = markers[is_blank].isna().all(axis=1)
+    return markers[~is_blank] if is_blank.any() else markers
+
+
+def _require_individuals(index: pd.Index) -> None:
+    require_intact(index, "The index of the markers")
+    if (nameless := _is_nameless(index)).any():
+        positions = listing(np.flatnonzero(nameless))
+        raise DataError(f"The markers have codes but no individual in rows {positions}.")
+    if index.dtype.kind in "iuf" and index.has_duplicates:
+        twice = listing(index[index.duplicated()].unique())
+        raise DataError(
+            f"The markers have more than one row for {twice}. The index must name the individuals, "
+            f"and as numbers '012' and '12' are the same. {READ_AS_TEXT}"
+        )
 
 
 def _doses(markers: pd.DataFrame, ploidy: int) -> np.ndarray:
@@ -55,12 +87,26 @@ def genomic_matrix(markers: Any, frequencies: Any = None, ploidy: int = 2) -> pd
     DataFrame
         Square, with the individuals as index and columns.
 
+    Raises
+    ------
+    DataError
+        For a code out of range, labels that were damaged by being read as numbers, or a matrix
+        that would not fit in memory.
+
     References
     ----------
     VanRaden, P. M. (2008). Efficient methods to compute genomic predictions. Journal of Dairy
     Science 91, 4414-4423.
     """
-    markers = pd.DataFrame(markers)
+    markers = to_pandas(markers)
+    n_individuals, n_markers = markers.shape
+    require_memory(
+        8 * n_individuals**2 + _BYTES_PER_CODE * markers.size,
+        f"The genomic matrix of {n_individuals:,} individuals at {n_markers:,} markers",
+        "The individuals must be the rows. If they are, take fewer of them or fewer markers.",
+    )
+    markers = _without_blank_rows(markers)
+    _require_individuals(markers.index)
     if not markers.notna().any(axis=None):
         raise DataError("There are no marker codes.")
     doses = _doses(markers, ploidy)
@@ -78,4 +124,6 @@ def genomic_matrix(markers: Any, frequencies: Any = None, ploidy: int = 2) -> pd
         raise DataError("No marker varies among these individuals.")
     doses -= ploidy * p
     doses[~called] = 0
-    return pd.DataFrame(doses @ doses.T / divisor, markers.index, markers.index)
+    matrix = doses @ doses.T
+    matrix /= divisor
+    return pd.DataFrame(matrix, markers.index, markers.index, copy=False)

@@ -12,30 +12,45 @@ from scipy import sparse
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.covariance.descent import inbreed, parents_first, transmit
+from sm_combined.covariance.parent_codes import suspected_codes
 from sm_combined.covariance.relationship import MOST_INDIVIDUALS, Relationship
 from sm_combined.errors import DataError, listing
 from sm_combined.frames import to_pandas
+from sm_combined.identifiers import factorize_intact, require_intact
 from sm_combined.labels import CELL_ERRORS, clean_label, label_key, match_labels, warn_of_case_twins
+from sm_combined.memory import require_memory
+from sm_combined.trust import is_trusted
 
 _MARKS = ("", "0", "0.0", ".", "*", "-", "--", "?", "-1", "-9", "-99", "-999")
 UNKNOWN = (*_MARKS, "na", "n/a", "n.a.", "nan", "<na>", "none", "null", "unknown", "unk")
+_SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average", "count")
+# The dense matrix is built this many columns at a time.
+_BLOCK = 128
 
 
 def _distinct(column: pd.Series) -> tuple[Ints, list[Any]]:
     """Codes into the column's labels, with -1 for NaN."""
-    if column.dtype.kind == "f" and column.abs().max() >= 2**53:
-        raise DataError(
-            f"Column {column.name!r} has identifiers too long for the floats that they were read "
-            "as, so digits are lost. Read the file with dtype=str."
-        )
-    codes, uniques = pd.factorize(column)
-    labels = list(map(clean_label, uniques.tolist()))
+    codes, uniques = factorize_intact(column, may_be_amounts=False)
+    labels = list(map(clean_label, uniques))
     if (mark := min(CELL_ERRORS.intersection(labels), default=None)) is not None:
         rows = listing(column.index[codes == labels.index(mark)])
         raise DataError(
             f"Column {column.name!r} has the spreadsheet's error {mark!r} in rows {rows}."
         )
     return codes, labels
+
+
+def _refuse_other_rows(name: str, labels: list[Any]) -> None:
+    """A row of totals, or a second header, among numbered individuals."""
+    words = [label for label in labels if isinstance(label, str) and not label[:1].isdigit()]
+    if is_trusted() or 2 * len(words) > len(labels):
+        return
+    for word in words:
+        if word == name or word.lower().rstrip(":") in _SUMMARIES:
+            raise DataError(
+                f"Column {name!r} has {word!r}, which looks like a header or a row of totals, and "
+                "not like an individual. Remove that row."
+            )
 
 
 class Pedigree(Relationship):
@@ -62,7 +77,9 @@ class Pedigree(Relationship):
     Raises
     ------
     DataError
-        For a loop or for conflicting rows, naming the individuals.
+        For a loop or for conflicting rows, naming the individuals; for identifiers that were
+        damaged by being read as numbers; and for a parent without a row that looks like a code
+        for unknown parents, such as 9999, "ND" or -2, but is not in ``unknown``.
 
     Examples
     --------
@@ -97,6 +114,8 @@ class Pedigree(Relationship):
         self.parents = self._read(
             frame[id], *(frame.get(name, pd.Series("", frame.index)) for name in (sire, dam))
         )
+        require_intact(self.labels, "The pedigree")  # its columns may each be in another form
+        _refuse_other_rows(id, self.labels)
         warn_of_case_twins(id, self.labels)
         self._order, path = parents_first(self.parents)
         if path.size:
@@ -141,7 +160,21 @@ class Pedigree(Relationship):
         if (clash := (parents[own] != given).any(axis=1)).any():
             torn = listing(self.labels[i] for i in np.unique(own[clash]))
             raise DataError(f"The pedigree has rows with different parents for {torn}. Keep one.")
+        has_row = np.arange(len(self.labels)) < len(first)
+        if suspects := suspected_codes(self.labels, parents, has_row):
+            raise self._unlisted_codes(suspects, [name for _, names in sides for name in names])
         return parents
+
+    def _unlisted_codes(self, suspects: list[Any], named: list[Any]) -> DataError:
+        """The advice includes the listed codes that are in use, since ``unknown`` replaces them."""
+        listed = [name for name in dict.fromkeys(named) if name != "" and self.means_unknown(name)]
+        codes = ", ".join(map(repr, [*suspects, *listed]))
+        return DataError(
+            f"The pedigree has {listing(suspects)} as a parent without a row, which looks like a "
+            "code for unknown parents or for a group of them. As an individual it would make "
+            f"relatives of all its offspring. If it is a code, pass unknown=[{codes}]. If it is an "
+            "individual, give it a row of its own."
+        )
 
     def means_unknown(self, label: Any) -> bool:
         key = label_key(label).lower()
@@ -149,10 +182,7 @@ class Pedigree(Relationship):
 
     @cached_property
     def _coefficients(self) -> tuple[Floats, Floats]:
-        bred = np.flatnonzero((self.parents >= 0).all(axis=1))
-        children = bred[np.argsort(self.parents[bred, 0], kind="stable")]
-        starts = np.searchsorted(self.parents[children, 0], np.arange(len(self.labels) + 1))
-        return inbreed(self.parents, self._order, children, starts)
+        return inbreed(self.parents, self._order)
 
     @property
     def inbreeding(self) -> pd.Series:
@@ -215,18 +245,27 @@ class Pedigree(Relationship):
                 f"A dense matrix is limited to {MOST_INDIVIDUALS} individuals, and this would have "
                 f"{len(wanted)}. Choose some with individuals=, or use inverse()."
             )
+        require_memory(
+            8 * (2 * len(wanted) ** 2 + 4 * _BLOCK * len(self.labels)),  # with working copies
+            f"The dense matrix of {len(wanted):,} individuals",
+            "Choose some with individuals=, or use inverse().",
+        )
+        if individuals is not None:
+            require_intact(wanted, "individuals=", may_be_amounts=False)
         positions = match_labels(wanted, self.labels)
         if (positions < 0).any():
             lacking = (label for label, at in zip(wanted, positions, strict=True) if at < 0)
             raise DataError(f"The pedigree does not have {listing(lacking)}.")
         matrix = np.empty((positions.size, positions.size))
-        for start in range(0, positions.size, 128):
-            chunk = positions[start : start + 128]
+        for start in range(0, positions.size, _BLOCK):
+            chunk = positions[start : start + _BLOCK]
             picks = np.zeros((len(self.labels), chunk.size))
             picks[chunk, np.arange(chunk.size)] = 1
-            matrix[:, start : start + 128] = self.times(picks)[positions]
+            matrix[:, start : start + _BLOCK] = self.times(picks)[positions]
         labels = [self.labels[i] for i in positions]
-        return pd.DataFrame((matrix + matrix.T) / 2, labels, labels)
+        matrix += matrix.T
+        matrix /= 2
+        return pd.DataFrame(matrix, labels, labels, copy=False)
 
     def to_frame(self) -> pd.DataFrame:
         """The cleaned pedigree.

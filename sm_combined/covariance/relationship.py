@@ -13,13 +13,23 @@ from scipy.linalg import lapack
 
 from sm_combined.arrays import Floats
 from sm_combined.errors import DataError, listing
-from sm_combined.labels import clean_label, label_key, match_labels
+from sm_combined.identifiers import require_intact
+from sm_combined.labels import READ_AS_TEXT, clean_label, label_key, match_labels
+from sm_combined.memory import require_memory
 
 # A singular matrix has no inverse, so its null directions get this share of the mean diagonal.
 _RIDGE = 1e-8
 # Rounding a singular matrix for a file leaves eigenvalues a little below zero.
 _ROUNDING = 1e-2
-#: A fit holds about eight arrays of this order squared.
+# Averaging each pair over the markers that both have, as GCTA does, leaves lower ones. They are
+# set to zero within these limits, as shares of the mean diagonal. In simulations that raised a
+# heritability by about half of the last share. A mistyped entry is over the second limit.
+_LOWEST_EIGENVALUE = 0.3
+_LARGEST_CHANGE = 0.1
+_MEAN_CHANGE = 0.04
+# The most square arrays that a fit holds at once, beside the user's own.
+_ARRAYS_IN_A_FIT = 7
+#: The largest order of a dense matrix, at which a fit takes 8 GB.
 MOST_INDIVIDUALS = 12_000
 
 
@@ -75,13 +85,21 @@ def _aligned(frame: pd.DataFrame, name: str) -> tuple[list[Any], Floats]:
         )
     if len(frame) > MOST_INDIVIDUALS:
         raise DataError(f"{what} has {len(frame)} individuals; the limit is {MOST_INDIVIDUALS}.")
+    require_memory(
+        _ARRAYS_IN_A_FIT * 8 * len(frame) ** 2,
+        f"A fit with the relationship matrix of {name!r}, for {len(frame):,} individuals,",
+        "Leave out individuals that need no prediction, or use a Pedigree, which is sparse.",
+    )
+    require_intact(frame.index, what)
+    require_intact(frame.columns, what)
     labels = list(map(clean_label, frame.index))
+    advice = f" {READ_AS_TEXT}" if frame.index.dtype.kind in "iuf" else ""
     if twice := [key for key, count in Counter(map(label_key, labels)).items() if count > 1]:
-        raise DataError(f"{what} has more than one row for {listing(twice)}.")
+        raise DataError(f"{what} has more than one row for {listing(twice)}.{advice}")
     columns = match_labels(labels, list(frame.columns))
     if (columns < 0).any():
         lacking = listing(label for label, at in zip(labels, columns, strict=True) if at < 0)
-        raise DataError(f"{what} has a row but no column for {lacking}.")
+        raise DataError(f"{what} has a row but no column for {lacking}.{advice}")
     try:
         matrix = frame.to_numpy(np.float64, na_value=np.nan)[:, columns]
     except (TypeError, ValueError) as error:
@@ -97,8 +115,32 @@ def _aligned(frame: pd.DataFrame, name: str) -> tuple[list[Any], Floats]:
     return labels, (matrix + matrix.T) / 2
 
 
+def _with_ridge(matrix: Floats, scale: float) -> Floats:
+    return matrix + _RIDGE * scale * np.eye(len(matrix))
+
+
+def _nearest_semidefinite(matrix: Floats, labels: list[Any], name: str) -> tuple[Floats, bool]:
+    """The matrix without its negative eigenvalues, and whether they were more than rounding."""
+    scale = matrix.diagonal().mean()
+    values, vectors = np.linalg.eigh(matrix)
+    # The change is semidefinite, so none of its entries is larger than the largest on its diagonal.
+    changes = vectors**2 @ -values.clip(max=0)
+    if (
+        values[0] <= -_LOWEST_EIGENVALUE * scale
+        or changes.max() > _LARGEST_CHANGE * scale
+        or changes.mean() > _MEAN_CHANGE * scale
+    ):
+        raise DataError(
+            f"The relationship matrix of {name!r} is no covariance matrix: it has the eigenvalue "
+            f"{values[0]:.3g}, and is furthest from one at {labels[changes.argmax()]!r}. Check "
+            "those entries, or save it with more decimals. If many markers are missing, compute "
+            "it with genomic_matrix(), which fills them with their means."
+        )
+    return vectors * values.clip(0) @ vectors.T, values[0] <= -_ROUNDING * scale
+
+
 class DenseRelationship(Relationship):
-    """A labelled matrix that is positive semidefinite, up to rounding."""
+    """A labelled matrix that is positive semidefinite, or nearly so."""
 
     kind = "relationship matrix"
 
@@ -114,16 +156,13 @@ class DenseRelationship(Relationship):
         root, failed = lapack.dpotrf(matrix, lower=1)
         if failed or root.diagonal().min() ** 2 < 100 * _RIDGE * scale:
             self.rounding_error = 1e-16 / _RIDGE * len(matrix)
-            ridge = _RIDGE * scale * np.eye(len(matrix))
-            root, failed = lapack.dpotrf(matrix + ridge, lower=1)
+            root, failed = lapack.dpotrf(_with_ridge(matrix, scale), lower=1)
         if failed:
-            values, vectors = np.linalg.eigh(matrix)
-            if values[0] <= -_ROUNDING * scale:
-                raise DataError(
-                    f"The relationship matrix of {name!r} is no covariance matrix: it has the "
-                    f"eigenvalue {values[0]:.3g}. Compute it afresh, or save it with more decimals."
-                )
-            root, _ = lapack.dpotrf(vectors * values.clip(0) @ vectors.T + ridge, lower=1)
+            del root  # to leave room for the eigenvectors
+            matrix, is_beyond_rounding = _nearest_semidefinite(matrix, self.labels, name)
+            if is_beyond_rounding:
+                self._diagonal = matrix.diagonal().copy()
+            root, _ = lapack.dpotrf(_with_ridge(matrix, scale), lower=1)
         self._root = root
 
     @cached_property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import numbers
 import re
 from dataclasses import dataclass
@@ -13,12 +14,24 @@ import pandas as pd
 
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import DataError, listing
+from sm_combined.identifiers import factorize_intact, require_intact
 from sm_combined.labels import CELL_ERRORS, clean_text, label_key, match_labels, plain_label
+from sm_combined.trust import is_trusted
 
 _MISSING_MARKS = {".", "-", "?", "na", "n/a", "nan", "null", "#n/a"}
 _LOCAL_NUMBER = re.compile(r"[-+\u2212]?\d[\d.,\s']*%?")
 _SAS_MISSING = re.compile(r"\.[A-Z_]?")
-_WITH_UNIT = re.compile(r"[-+]?[$€£¥] ?[\d.,]+|[-+]?[\d.,]+ ?[^\d\s]+")
+_PRICE = re.compile(r"[-+]?[$€£¥] ?[\d.,]+")
+_WITH_SUFFIX = re.compile(r"(?P<number>[-+]?[\d.,]+)(?P<space> ?)(?P<suffix>[^\d\s]+[23]?)")
+# Other letters after a whole number make a code, such as 2000BA for a year and a site.
+_UNIT = re.compile(
+    r"[kcmnuµμ]?[gm][23²³]?|[dmuµμ][lL]|[µμmn]M|[Kk][Gg]|[lthds]|ha|lbs?|oz|in|ft|ppm|ppb|[kM]?Pa"
+    r"|[kM]J|kcal|IU|min|hrs?|days?|wks?|weeks?|mo|months?|yrs?|years?|[%‰$€£¥]|[°º].?|\w+/\w+"
+)
+# With fewer levels, amounts such as "5 mg" and "10 mg" are the treatments of a factor.
+_MOST_TREATMENTS = 10
+_DATES = (datetime.date, np.datetime64, pd.Period)
+_DURATIONS = (datetime.timedelta, np.timedelta64)
 _TRUTH = {"true": 1.0, "false": 0.0}
 
 
@@ -71,13 +84,24 @@ def _is_debris(label: Any) -> bool:
     return label in CELL_ERRORS or bool(_SAS_MISSING.fullmatch(label))
 
 
+def _one_type_of_date(levels: list[Any]) -> list[Any]:
+    """The same day as a date and as a timestamp is one level."""
+    kinds = set(map(type, levels))
+    if len(kinds) > 1 and all(issubclass(kind, datetime.date | np.datetime64) for kind in kinds):
+        return list(map(pd.Timestamp, levels))
+    return levels
+
+
 def as_labels(series: pd.Series) -> Labels:
     """Labels in sorted order, or a categorical's own. Spaces around a label do not count."""
     if isinstance(series.dtype, pd.CategoricalDtype):
-        codes, levels = series.array.codes, series.array.categories.tolist()
-    else:
-        codes, uniques = pd.factorize(series)
-        levels = uniques.tolist()
+        require_intact(series, f"Column {series.name!r}")
+        return _cleaned(series, series.array.codes, series.array.categories.tolist())
+    codes, levels = factorize_intact(series)
+    return _cleaned(series, codes, _one_type_of_date(levels))
+
+
+def _cleaned(series: pd.Series, codes: Ints, levels: list[Any]) -> Labels:
     levels = [clean_text(level) if isinstance(level, str) else level for level in levels]
     kinds = {isinstance(level, str) for level in levels if level != ""}
     if len(kinds) > 1:
@@ -120,14 +144,32 @@ def _not_numbers(series: pd.Series, labels: Labels, bad: list[bool], advice: str
     return DataError(f"Column {series.name!r} should hold numbers but has {found}. {fix}{advice}")
 
 
+def _refuse_times(series: pd.Series) -> None:
+    """Dates and durations, of whatever type, are no numbers until they have an origin and unit."""
+    kinds = {series.dtype.type}
+    if series.dtype == object and pd.api.types.infer_dtype(series, skipna=True) != "string":
+        kinds = set(map(type, series.dropna()))
+    name = series.name
+    as_factor = f"For a level for each value, write C({name}) or make the column a Categorical."
+    if any(issubclass(kind, _DATES) for kind in kinds):
+        raise DataError(
+            f"Column {name!r} holds dates. For a trend, convert it to numbers, such as the days "
+            f"since the first date. {as_factor}"
+        )
+    if any(issubclass(kind, _DURATIONS) for kind in kinds):
+        raise DataError(
+            f"Column {name!r} holds durations. Convert it to numbers: it becomes days when "
+            f"divided by pd.Timedelta(days=1). {as_factor}"
+        )
+
+
 def _plain_numbers(series: pd.Series) -> np.ndarray | None:
     """The values, if the dtype or the objects are numbers or booleans."""
     kind = series.dtype.kind
-    if kind in "mMc":
-        raise DataError(
-            f"Column {series.name!r} has dtype {series.dtype}. Convert it to real numbers: a "
-            "duration becomes days when divided by pd.Timedelta(days=1)."
-        )
+    if kind in "mM" or not is_trusted():  # a saved fit may have a factor of date objects
+        _refuse_times(series)
+    if kind == "c":
+        raise DataError(f"Column {series.name!r} has dtype {series.dtype}. Make it real numbers.")
     if series.dtype == object:
         inferred = pd.api.types.infer_dtype(series, skipna=True)
         kinds = {"boolean": "b", "integer": "i", "floating": "f", "mixed-integer-float": "f"}
@@ -144,7 +186,8 @@ def as_numbers(series: pd.Series) -> Floats:
     values = _plain_numbers(series)
     if values is not None:
         return values.astype(np.float64)
-    labels = as_labels(series)[:]
+    codes, uniques = pd.factorize(series)
+    labels = _cleaned(series, codes, uniques.tolist())
     parsed = [_TRUTH.get(str(level).lower(), _number(level)) for level in labels.levels]
     if None in parsed:
         raise _not_numbers(series, labels, [value is None for value in parsed])
@@ -159,6 +202,23 @@ def as_stored(series: pd.Series) -> Column:
     return as_labels(series) if values is None else values
 
 
+def _are_amounts(texts: list[str]) -> bool:
+    """Whether all are numbers with units, such as "2.5 mg", and not codes, such as "2000BA"."""
+    if all(map(_PRICE.fullmatch, texts)):
+        return True
+    matches = [match for match in map(_WITH_SUFFIX.fullmatch, texts) if match]
+    if len(matches) < len(texts):
+        return False
+    suffixes = {match["suffix"] for match in matches}
+    if all(map(_UNIT.fullmatch, suffixes)):
+        return True
+    # A unit that is not listed shows by being the same throughout, as in "2.5Bq" or "12 pods".
+    return len(suffixes) == 1 and any(
+        not match["number"].isdecimal() or (match["space"] and match["suffix"].islower())
+        for match in matches
+    )
+
+
 def as_covariate(series: pd.Series) -> Column:
     """Like `as_stored`, but text that may have been meant as numbers is never made a factor."""
     column = as_stored(series)
@@ -168,7 +228,8 @@ def as_covariate(series: pd.Series) -> Column:
     is_number = [_number(level) is not None for level in text]
     numeric = [a or bool(_LOCAL_NUMBER.fullmatch(b)) for a, b in zip(is_number, text, strict=True)]
     as_factor = f" If the column is a factor, write C({series.name}) in the formula."
-    if len(text) > 10 and not any(numeric) and all(map(_WITH_UNIT.fullmatch, text)):
+    is_many_words = len(text) > _MOST_TREATMENTS and not any(numeric)
+    if is_many_words and _are_amounts(text) and not is_trusted():
         raise DataError(
             f"Column {series.name!r} holds numbers with units ({listing(text)}). If it is a "
             f"covariate, take the units out.{as_factor}"

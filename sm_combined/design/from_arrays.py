@@ -27,6 +27,7 @@ from sm_combined.design.design import (
     total_offset,
 )
 from sm_combined.design.frame import Frame, per_row
+from sm_combined.design.parents import refuse_unknown_parents
 from sm_combined.design.response import Parts, missing_response, read_response, without_trials
 from sm_combined.design.submodels import Submodel, submodel
 from sm_combined.design.terms import (
@@ -42,6 +43,10 @@ from sm_combined.families.proportions import Binomial
 from sm_combined.families.times import Exponential
 from sm_combined.frames import is_polars, to_pandas
 from sm_combined.labels import label_key, warn_of_case_twins
+from sm_combined.memory import require_memory
+
+# A design is held as columns, as a matrix, and once more to factorise it.
+_BYTES_PER_CELL = 24
 
 
 def _row_index(arrays: list[Any]) -> pd.Index:
@@ -85,6 +90,8 @@ def _groupings(groups: Any, index: pd.Index) -> dict[str, Labels]:
     """One grouping, or one for each column of a table, dict or matrix."""
     if groups is None:
         return {}
+    if is_polars(groups):
+        groups = to_pandas(groups).set_axis(index)
     if isinstance(groups, pd.DataFrame | Mapping):
         columns = {str(name): column for name, column in groups.items()}
     elif np.ndim(groups) == 2 and np.shape(groups)[1] > 1:
@@ -196,6 +203,11 @@ def _submodel_columns(values: Any, what: str, index: pd.Index) -> dict[str, Floa
     if np.ndim(values) == 2:
         return _columns(values, what, index)
     labels = as_labels(per_row(values, what, index))[:]
+    require_memory(
+        _BYTES_PER_CELL * len(index) * len(labels.levels),
+        f"A {what} for each of {len(labels.levels):,} labels",
+        "For a trend in a covariate, pass a design matrix with a column of ones.",
+    )
     known = np.where(labels.codes < 0, np.nan, 1)
     return {label_key(level): known * (labels.codes == i) for i, level in enumerate(labels.levels)}
 
@@ -270,9 +282,10 @@ def array_design(
     values = {part: column[kept] for part, column in parts.values.items()}
     response = read_response(family, Parts(values, parts.names, index[kept]))
 
+    grouping = {name: cross([labels[kept]]) for name, labels in grouping.items()}
+    refuse_unknown_parents(grouping, related)
     terms = []
     for name, labels in grouping.items():
-        labels = cross([labels[kept]])
         warn_of_case_twins(name, labels.levels)
         effects = tuple("Intercept" if effect == "const" else effect for effect in random)
         design = _matrix(random, kept, index)

@@ -1,0 +1,106 @@
+"""Refuse a grouping by sire or dam in which unknown parents would count as one parent."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from sm_combined.covariance.parent_codes import (
+    is_code_word,
+    is_negative,
+    is_outsized,
+    is_stray_nines,
+)
+from sm_combined.covariance.pedigree import UNKNOWN, Pedigree
+from sm_combined.covariance.relationship import Relationship
+from sm_combined.design.columns import Labels
+from sm_combined.errors import DataError, listing
+from sm_combined.labels import label_key, match_labels, plain_label
+from sm_combined.trust import is_trusted
+
+_PARENT_COLUMN = re.compile(
+    r"((foster|birth|rearing|genetic|pe|id)[ _.]?)?"
+    r"(sire|dam|father|mother|mum|mom|dad|mgs|parent)"
+    r"([ _.]?(id|no|nr|num|number|tag|code|pe|\d))?",
+    re.IGNORECASE,
+)
+
+
+def _holds_parents(column: Labels, animals: Labels, pedigree: Pedigree) -> bool:
+    """Whether most rows that name an individual name their animal's sire, or most its dam."""
+    named = column.positions_in(pedigree.labels)
+    own = animals.positions_in(pedigree.labels)
+    known = (named >= 0) & (own >= 0)
+    agreements = (pedigree.parents[own[known]] == named[known, None]).sum(axis=0)
+    return bool(2 * agreements.max() > known.sum())
+
+
+def _unknown_to_pedigree(column: Labels, animals: Labels, pedigree: Pedigree) -> list[int]:
+    marked = [i for i, level in enumerate(column.levels) if pedigree.means_unknown(level)]
+    if not marked or not _holds_parents(column, animals, pedigree):
+        return []
+    positions = match_labels([column.levels[i] for i in marked], pedigree.labels)
+    return [i for i, position in zip(marked, positions, strict=True) if position < 0]
+
+
+def _unknown_by_spelling(column: Labels) -> list[int]:
+    keys = list(map(label_key, column.levels))
+    sizes = np.bincount(column.codes, minlength=len(keys))
+
+    def is_code(i: int) -> bool:
+        key = keys[i]
+        if not key.strip("0"):
+            numbers = [int(other) for other in keys if other.isdecimal() and other != key]
+            is_numbered_from_zero = min(numbers, default=np.inf) <= len(keys)
+            return is_outsized(sizes, i) or not is_numbered_from_zero
+        is_spelled_so = key.lower() in UNKNOWN or is_code_word(key) or is_negative(key)
+        return is_spelled_so or is_stray_nines(keys, sizes, i)
+
+    return [i for i in np.flatnonzero(sizes > 1).tolist() if is_code(i)]
+
+
+def refuse_unknown_parents(
+    groups: Mapping[str, Labels], related: Mapping[str, Relationship]
+) -> None:
+    """Refuse a level such as a dam of 0, in a grouping that has no relationships of its own.
+
+    A block or a variety may well be called 0, so the grouping must be known to hold parents: by
+    agreeing with a pedigree of the model, or by its name.
+
+    Parameters
+    ----------
+    groups : mapping
+        The grouping columns by name, cut to the rows that are fitted.
+    related : mapping
+        The relationships, by the name of their grouping.
+
+    Raises
+    ------
+    DataError
+        Naming the column and the codes.
+    """
+    if is_trusted():
+        return
+    pedigrees = {
+        name: pedigree
+        for name, pedigree in related.items()
+        if isinstance(pedigree, Pedigree) and name in groups
+    }
+    for name, column in groups.items():
+        if name in related:
+            continue
+        found = set(_unknown_by_spelling(column) if _PARENT_COLUMN.fullmatch(name) else [])
+        for pedigree in pedigrees.values():  # an individual of a pedigree is never a code
+            if found:
+                found -= set(np.flatnonzero(match_labels(column.levels, pedigree.labels) >= 0))
+        for animal, pedigree in pedigrees.items():
+            found.update(_unknown_to_pedigree(column, groups[animal], pedigree))
+        if found:
+            codes = listing(plain_label(column.levels[i]) for i in sorted(found))
+            rows = np.isin(column.codes, list(found)).sum()
+            raise DataError(
+                f"Column {name!r} has {codes} in {rows} rows. As a code for an unknown parent, "
+                "that would make one family of them. Replace it by NaN to leave those rows out, "
+                "or by a different label for each unknown parent to keep them. If it is a real "
+                "parent, give it another label."
+            )
