@@ -10,6 +10,7 @@ import pandas as pd
 
 from sm_combined.arrays import Floats
 from sm_combined.design.columns import name_rows
+from sm_combined.design.distinct import distinct_rows
 from sm_combined.design.terms import require_independent
 from sm_combined.errors import DataError, FormulaError
 from sm_combined.linalg.whitening import invert_triangular
@@ -43,20 +44,26 @@ class Submodel:
 
 
 def submodel(
-    what: str, raw: Floats, names: Sequence[str], label: Callable[[int], str]
+    what: str,
+    raw: Floats,
+    names: Sequence[str],
+    label: Callable[[int], str],
+    is_linked: bool = False,
 ) -> Submodel | None:
-    """None if it is a constant. ``label`` names the level of the row at a position."""
+    """None if it is a constant. ``label`` names the level of the row at a position.
+
+    ``is_linked`` keeps the link scale even where the columns amount to a value for each level.
+    """
     if not raw.shape[1]:
         raise FormulaError(f"The {what} formula has no terms. Write '~ 1' for a constant.")
     factor = require_independent(raw, names, f"terms of {what}")
-    codes, distinct = pd.factorize(raw @ np.sqrt(np.arange(2, raw.shape[1] + 2) + np.pi))
-    if distinct.size > raw.shape[1]:
+    distinct = None if is_linked else distinct_rows(raw, most=raw.shape[1])
+    if distinct is None:
         whiten = invert_triangular(factor)
         return Submodel(raw @ whiten, whiten, tuple(names), None)
-    if distinct.size == 1:
+    _, firsts = distinct
+    if firsts.size == 1:
         return None
-    firsts = np.unique(codes, return_index=True)[1]
-    firsts = firsts[np.lexsort(raw[firsts].T)]
     transform = np.linalg.inv(raw[firsts])
     levels = tuple(label(int(first)) for first in firsts)
     return Submodel(np.rint(raw @ transform), np.asarray(transform, float), tuple(names), levels)
