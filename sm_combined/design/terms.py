@@ -20,6 +20,7 @@ from sm_combined.design.trajectories import TimeAxis
 from sm_combined.errors import DataError, FormulaError, listing
 from sm_combined.labels import match_labels, plain_label
 from sm_combined.linalg.whitening import first_dependence, triangular_factor
+from sm_combined.memory import require_memory
 
 
 def cross(factors: Sequence[Labels]) -> Labels:
@@ -109,19 +110,24 @@ def random_term(
 
 def require_independent(matrix: Floats, names: Sequence[str], what: str) -> Floats:
     """The matrix's `triangular_factor`, or an error that names the collinear columns."""
+    rows, width = matrix.shape
+    if rows < width:
+        raise DataError(f"There are {width} {what} but only {rows} rows.")
+    # The factorisation holds a few squares, and two copies of up to eight rows for each column.
+    n_bytes = matrix.itemsize * width * (4 * width + 2 * min(rows, 8 * width))
+    require_memory(n_bytes, f"Checking {width:,} {what}", "Make a factor with many levels random.")
     factor = triangular_factor(matrix)
     dependence = first_dependence(factor)
     if dependence is None:
         return factor
     column, others = dependence
-    if len(matrix) < len(names):
-        raise DataError(f"There are {len(names)} {what} but only {len(matrix)} rows.")
     cause = "is zero in every row, as when a combination of levels never occurs"
     if others:
         cause = f"is a linear combination of {listing(names[i] for i in others)}"
-    raise DataError(
-        f"The {what} are collinear: {names[column]!r} {cause}. Remove a term or merge levels."
-    )
+    remedy = "Remove a term or merge levels."
+    if names[column].startswith(("cr(", "cc(", "te(")):
+        remedy = "This spline includes the intercept: give it constraints='center', or use ns()."
+    raise DataError(f"The {what} are collinear: {names[column]!r} {cause}. {remedy}")
 
 
 @dataclass(frozen=True)
@@ -264,6 +270,13 @@ class RandomTerm:
             )
         if self.effects == ("Intercept",) or self.is_by_occasion:
             return
+        # The covariance keeps a square derivative for each parameter, and a fit several copies.
+        count = sum(size * (size + 1) // 2 for size in self.block_sizes)
+        require_memory(
+            4 * self.design.itemsize * count * len(self.effects) ** 2,
+            f"The covariance of {len(self.effects):,} effects for each level of {self.name!r}",
+            f"Let fewer effects vary. For a factor f, write (1|{self.name}) + (1|{self.name}:f).",
+        )
         ends = np.cumsum(self.block_sizes)
         for start, stop in zip(ends - self.block_sizes, ends, strict=True):
             what = f"random effects of {self.name!r}"
