@@ -11,16 +11,29 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy import linalg
 
-from sm_combined.arrays import Bools, Floats
+from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.covariance.blocks import BlockCovariance
 
 _STEP = 1e-7
 # An entry that moves the covariance by less than this share has reached a limit.
 _SATURATED = 1e-6
+
+
+class Schedule(NamedTuple):
+    """The times of all occasions, and the positions among them of those that have records."""
+
+    times: Floats
+    recorded: Ints
+
+    @staticmethod
+    def of(knots: Floats, schedule: Schedule | None) -> Schedule:
+        """The schedule given, or else that in which every occasion has records."""
+        return schedule or Schedule(knots, np.arange(knots.size))
 
 
 def rescaled(times: Floats, knots: Floats) -> Floats:
@@ -187,17 +200,26 @@ def neighbour_correlations(matrix: Floats) -> Floats:
     return matrix.diagonal(1) / (deviations[1:] * deviations[:-1])
 
 
+def _per_occasion(coefficients: Floats, lags: Ints) -> Floats:
+    """The coefficients over one occasion that compound to these over ``lags`` occasions."""
+    signs = np.where(lags % 2, np.sign(coefficients), 1)
+    return signs * abs(coefficients) ** (1 / lags)
+
+
 class Autoregression(Process):
     """``rho^lag`` in occasions, with ``rho = cos(entry)``.
 
     The variance is constant, or each of the occasions named ``later`` has its own.
     """
 
-    def __init__(self, knots: Floats, later: Sequence[str] = ()) -> None:
+    def __init__(
+        self, knots: Floats, later: Sequence[str] = (), schedule: Schedule | None = None
+    ) -> None:
         trends = [f"log_var_ratio({{}}, {name})" for name in later]
         super().__init__(knots, np.eye(knots.size)[1 : 1 + len(later)], trends, ["rho({})"])
         self.is_decay[-1] = True
-        self._lags = abs(np.subtract.outer(*[np.arange(self.size)] * 2))
+        recorded = Schedule.of(knots, schedule).recorded
+        self._lags = abs(recorded[:, None] - recorded)
 
     def _spread(self, entries: Floats) -> Floats:
         deviations = np.exp(entries[self._trend] @ self._trend_columns / 2)
@@ -218,31 +240,36 @@ class Autoregression(Process):
         return np.arccos(reported).clip(least, np.pi - least) if abs(reported[0]) <= 1 else None
 
     def approximate(self, matrix: Floats) -> Floats:
-        rho = neighbour_correlations(matrix).mean().clip(-0.99, 0.99)
+        rho = _per_occasion(neighbour_correlations(matrix), self._lags.diagonal(1)).mean()
+        rho = rho.clip(-0.99, 0.99)
         return np.append(self._fit_trend(matrix.diagonal()), np.arccos(rho))
 
 
 class Antedependence(Process):
     """``g_j = sum_m phi_m g_(j-m) + w_j``, with a polynomial for ``log var(w_j)``.
 
-    So ``C = U diag(var w) U'``, where the inverse of U has ``-phi_m`` on subdiagonal m.
+    So ``C = U diag(var w) U'``, where the inverse of U has ``-phi_m`` on subdiagonal m. The process
+    runs through every occasion of the schedule, and C keeps those that have records.
     """
 
     _variance_name = "innovation_var({})"
 
-    def __init__(self, knots: Floats, order: int, degree: int) -> None:
+    def __init__(
+        self, knots: Floats, order: int, degree: int, schedule: Schedule | None = None
+    ) -> None:
         lags = range(1, order + 1)
         trends = trend_names(degree, "log_innovation_var")
-        columns = powers(rescaled(knots, knots), degree)
+        self._times, self._recorded = Schedule.of(knots, schedule)
+        columns = powers(rescaled(self._times, self._times), degree)
         super().__init__(knots, columns, trends, [f"phi{lag}({{}})" for lag in lags])
-        self._shifts = np.array([np.eye(self.size, k=-lag) for lag in lags])
+        self._shifts = np.array([np.eye(self._times.size, k=-lag) for lag in lags])
 
     def last_added(self, free: Bools) -> Bools:
         later = np.flatnonzero(free[self._dependence])[1:]
         return np.isin(np.arange(free.size), self._dependence.start + later[-1:])
 
     def _differences(self, phi: Floats) -> Floats:
-        return np.eye(self.size) - np.tensordot(phi, self._shifts, 1)
+        return np.eye(self._times.size) - np.tensordot(phi, self._shifts, 1)
 
     def _parts(self, entries: Floats) -> tuple[Floats, Floats]:
         differences = self._differences(entries[self._dependence])
@@ -251,14 +278,29 @@ class Antedependence(Process):
 
     def _unit(self, entries: Floats) -> Floats:
         sums, innovations = self._parts(entries)
-        return sums * innovations @ sums.T
+        kept = sums[self._recorded]
+        return kept * innovations @ kept.T
 
     def _unit_slopes(self, entries: Floats, unit: Floats) -> list[Floats]:
         sums, innovations = self._parts(entries)
-        in_trend = [sums * (innovations * column) @ sums.T for column in self._trend_columns]
-        return [*in_trend, *(half + half.T for half in sums @ self._shifts @ unit)]
+        kept = sums[self._recorded]
+        # The covariances of all occasions with the recorded ones.
+        cross = unit if self._times.size == self.size else sums * innovations @ kept.T
+        in_trend = [kept * (innovations * column) @ kept.T for column in self._trend_columns]
+        return [*in_trend, *(half + half.T for half in kept @ self._shifts @ cross)]
+
+    def _filled(self, matrix: Floats) -> Floats:
+        """A covariance of all occasions that is like this one of the recorded occasions."""
+        if self._times.size == self.size:
+            return matrix
+        occasions = np.arange(self._times.size)
+        deviations = np.interp(occasions, self._recorded, np.sqrt(matrix.diagonal()))
+        rho = _per_occasion(neighbour_correlations(matrix), np.diff(self._recorded)).mean()
+        correlations = linalg.toeplitz(rho.clip(-0.99, 0.99) ** occasions)
+        return correlations * np.outer(deviations, deviations)
 
     def approximate(self, matrix: Floats) -> Floats:
+        matrix = self._filled(matrix)
         phi = np.zeros(len(self._shifts))
         phi[0] = matrix.diagonal(1).sum() / matrix.diagonal()[:-1].sum()
         differences = self._differences(phi)
