@@ -46,7 +46,7 @@ def test_splitting(text, fixed, offsets, bars):
         ("y ~ (1|g) + (x|g)", r"\(0 \+ x\|g\)"),
         ("y ~ (1|G)", "Did you mean g"),
         ("y ~ weight", "no column 'weight'"),
-        ("y ~ factor(n)", r"Write C\(x\)"),
+        ("y ~ s(x)", r"write ns\(x, df=4\)"),
         ("Surv(y, n) ~ x", "is a time"),
     ],
 )

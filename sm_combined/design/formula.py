@@ -1,4 +1,4 @@
-"""Split an lme4-style formula into bar-free pieces that a formula engine can take.
+"""Split an lme4-style formula into its response, fixed terms, offsets and random terms.
 
 Only brackets, quotes and the operators between terms are interpreted here. No data is touched.
 """
@@ -11,25 +11,18 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
+from sm_combined.design.tokens import CLOSERS, Token, bracketed, solid_tokens, split_at, tokenise
 from sm_combined.errors import FormulaError
 from sm_combined.labels import clean_text
 
-_STRING = r"""(?:"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
-_TOKEN = re.compile(
-    rf"""(?P<quoted>Q\(\s*{_STRING}\s*\)|`[^`]*`)
-    |(?P<string>{_STRING})
-    |(?P<number>(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)
-    |(?P<name>[^\W\d]\w*(?:\.\w+)*)
-    |(?P<space>\s+)
-    |(?P<mark>\|\||[=!<>]=|\*\*|.)""",
-    re.VERBOSE | re.DOTALL,
-)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
-_CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _BAR_HELP = "Write a random term in brackets of its own and add it: y ~ x + (1 + x|group)."
+#: The functions that make a factor of a column.
+FACTOR_MAKERS = ("C", "factor", "as.factor")
+# The functions whose argument may be a condition, in which a bar means "or".
+_TAKE_CONDITIONS = {"I", "ifelse", "as.numeric", "as.integer", "as.logical", *FACTOR_MAKERS}
 #: The covariance structures over time, with their options and defaults.
 STRUCTURES: dict[str, dict[str, Any]] = {
     "us": {},
@@ -41,12 +34,6 @@ STRUCTURES: dict[str, dict[str, Any]] = {
 
 #: How a formula uses a variable: bare or in arithmetic, inside ``C()``, or compared to a label.
 Role = Literal["value", "factor", "label"]
-
-
-class _Token(NamedTuple):
-    kind: str
-    text: str
-    depth: int  # brackets around it, not counting itself
 
 
 @dataclass(frozen=True)
@@ -99,47 +86,6 @@ class Formula:
     submodels: dict[str, str] = field(default_factory=dict)  # for dispersion and inflation
 
 
-@lru_cache(maxsize=1024)
-def _tokens(text: str) -> tuple[_Token, ...]:
-    tokens: list[_Token] = []
-    expected: list[str] = []
-    for match in _TOKEN.finditer(text):
-        kind, piece = str(match.lastgroup), match.group()
-        if kind == "mark" and piece in "\"'`":
-            raise FormulaError(f"The quote {piece} in {text!r} is never closed.")
-        if piece in _CLOSERS.values() and (not expected or expected.pop() != piece):
-            raise FormulaError(f"The bracket {piece!r} in {text!r} closes nothing.")
-        tokens.append(_Token(kind, " " if kind == "space" else piece, len(expected)))
-        if piece in _CLOSERS:
-            expected.append(_CLOSERS[piece])
-    if expected:
-        raise FormulaError(f"A closing {expected[-1]!r} is missing from {text!r}.")
-    return tuple(tokens)
-
-
-def _solid(text: str) -> list[_Token]:
-    return [token for token in _tokens(text) if token.kind != "space"]
-
-
-def _split(text: str, *marks: str) -> list[tuple[str, str]]:
-    """Cut at the marks outside all brackets, into (mark before, piece) pairs."""
-    pieces = [("", "")]
-    for token in _tokens(text):
-        if token.depth == 0 and token.text in marks:
-            pieces.append((token.text, ""))
-        else:
-            pieces[-1] = (pieces[-1][0], pieces[-1][1] + token.text)
-    return [(mark, piece.strip()) for mark, piece in pieces]
-
-
-def _inside(text: str, function: str = "") -> str | None:
-    """What is between the brackets, if the whole text is ``function(...)``."""
-    outer = [token.text for token in _solid(text) if token.depth == 0]
-    if outer != [*([function] if function else []), "(", ")"]:
-        return None
-    return text[text.index("(") + 1 : text.rindex(")")].strip()
-
-
 def quote(name: str) -> str:
     """The column name as a formula must spell it."""
     # Python would read the micro sign, say, as another letter.
@@ -156,7 +102,7 @@ def _text_of(literal: str) -> str:
     return re.sub(r"\\(.)", lambda match: _ESCAPES.get(match[1], match[1]), literal[1:-1])
 
 
-def _unquote(token: _Token) -> str:
+def _unquote(token: Token) -> str:
     if token.kind != "quoted":
         return token.text
     return token.text[1:-1] if token.text.startswith("`") else _text_of(token.text[2:-1].strip())
@@ -164,13 +110,13 @@ def _unquote(token: _Token) -> str:
 
 def as_written(text: str) -> str:
     """An expression for people to read: without the quotes around awkward names."""
-    return "".join(map(_unquote, _tokens(text)))
+    return "".join(map(_unquote, tokenise(text)))
 
 
 def _quote_awkward_names(text: str, columns: Collection[object]) -> str:
     """Also clean the labels that the text names, as those of the data are cleaned."""
     pieces: list[str] = []
-    for token in _tokens(text):
+    for token in tokenise(text):
         if (
             token.text.startswith("`")
             or (token.kind == "name" and token.text in columns)
@@ -186,24 +132,30 @@ def _quote_awkward_names(text: str, columns: Collection[object]) -> str:
 
 
 def _refuse_stray_bars(term: str) -> None:
-    """A bar is bitwise-or only inside ``I()``, ``C()``, braces or a NumPy call."""
+    """A bar means "or" only inside ``I()``, ``C()`` and the like, braces or a NumPy call."""
     is_code: list[bool] = []
     previous = ""
-    for token in _solid(term):
+    for token in solid_tokens(term):
         del is_code[token.depth :]
-        if token.text in _CLOSERS:
-            is_code.append(token.text == "{" or previous in ("I", "C") or previous[:3] == "np.")
+        if token.text in CLOSERS:
+            is_call = previous in _TAKE_CONDITIONS or previous.startswith("np.")
+            is_code.append(is_call or token.text == "{")
         elif token.text in ("|", "||") and not any(is_code):
             raise FormulaError(f"The bar in {term!r} is misplaced. {_BAR_HELP}")
         previous = token.text
 
 
+def _without_factor_call(text: str) -> str:
+    """``g`` for ``C(g)`` or ``factor(g)``, where a column is read as labels in any case."""
+    return next(filter(None, (bracketed(text, maker) for maker in FACTOR_MAKERS)), text)
+
+
 def _groupings(text: str, term: str) -> Iterator[tuple[str, ...]]:
     """``a/b`` is ``a`` and ``a:b``."""
     names: list[str] = []
-    for _, level in _split(text, "/"):
-        for _, factor in _split(_inside(level) or level, ":"):
-            tokens = _solid(_inside(factor, "C") or factor)
+    for _, level in split_at(text, "/"):
+        for _, factor in split_at(bracketed(level) or level, ":"):
+            tokens = solid_tokens(_without_factor_call(factor))
             if len(tokens) != 1 or tokens[0].kind not in ("name", "quoted"):
                 raise FormulaError(
                     f"In {term!r}, the part after the bar must be a column name, or names joined "
@@ -217,7 +169,7 @@ def _options(kind: str, arguments: list[str], term: str) -> dict[str, Any]:
     """A structure's options, given in order or by name."""
     options = dict(STRUCTURES[kind])
     for position, argument in enumerate(arguments):
-        *named, text = (side for _, side in _split(argument, "="))
+        *named, text = (side for _, side in split_at(argument, "="))
         name = "=".join(named) or [*options, ""][min(position, len(options))]
         if name not in options:
             takes = " and ".join(f"{option}=" for option in options) or "no options"
@@ -237,11 +189,11 @@ def _options(kind: str, arguments: list[str], term: str) -> dict[str, Any]:
 
 def _structured_bars(kind: str, inside: str, term: str) -> list[Bar] | None:
     """The terms of ``kind(time|grouping, options)``; None if it is some other function."""
-    first, *arguments = (piece for _, piece in _split(inside, ","))
-    sides = _split(first, "|", "||")
+    first, *arguments = (piece for _, piece in split_at(inside, ","))
+    sides = split_at(first, "|", "||")
     if len(sides) == 1:
         return None
-    tokens = _solid(_inside(sides[0][1], "C") or sides[0][1])
+    tokens = solid_tokens(_without_factor_call(sides[0][1]))
     is_column = len(tokens) == 1 and tokens[0].kind in ("name", "quoted")
     if len(sides) > 2 or sides[1][0] != "|" or not is_column:
         raise FormulaError(
@@ -258,9 +210,9 @@ def _structured_bars(kind: str, inside: str, term: str) -> list[Bar] | None:
 def _bars(term: str) -> list[Bar] | None:
     """The random terms that this term stands for; None if it is not one."""
     kind = term.partition("(")[0].strip()
-    if kind in STRUCTURES and (inside := _inside(term, kind)):
+    if kind in STRUCTURES and (inside := bracketed(term, kind)):
         return _structured_bars(kind, inside, term)
-    sides = _split(_inside(term) or "", "|", "||")
+    sides = split_at(bracketed(term) or "", "|", "||")
     if len(sides) == 1:
         return None
     if len(sides) > 2 or not all(side for _, side in sides):
@@ -272,23 +224,35 @@ def _bars(term: str) -> list[Bar] | None:
     return [Bar(effects, names, mark == "||") for names in _groupings(grouping, term)]
 
 
+def signed_terms(text: str) -> list[tuple[str, str]]:
+    """The parts of a sum with their signs, of which the first may be empty."""
+    terms: list[tuple[str, str]] = []
+    pending = ""  # the sign before another sign, as in "x + -1"
+    for sign, term in split_at(text, "+", "-"):
+        if terms and terms[-1][1].endswith(("^", "**", "*", "/", ":")):  # as in "x^-1"
+            terms[-1] = (terms[-1][0], terms[-1][1] + sign + term)
+            continue
+        if pending:
+            sign = "+" if pending == sign else "-"
+        pending = "" if term else sign
+        if term:
+            terms.append((sign, term))
+    if pending or not terms:
+        raise FormulaError(f"A term is missing at the end of {text!r}.")
+    return terms
+
+
 def split_formula(text: str, columns: Collection[object] = ()) -> Formula:
     """Take a formula apart. Names in ``columns`` may have dots or be Python keywords."""
-    sides = _split(_quote_awkward_names(text, columns), "~")
+    sides = split_at(_quote_awkward_names(text, columns), "~")
     if len(sides) != 2 or not all(side for _, side in sides):
         raise FormulaError(
             f"{text!r} needs a response, one '~' and terms, as in 'y ~ 1 + (1|group)'."
         )
     (_, response), (_, right) = sides
     fixed, offsets, bars = [], [], []
-    for position, (sign, term) in enumerate(_split(right, "+", "-")):
-        if not term and position == 0:
-            continue
-        if not term:
-            raise FormulaError(f"A term is missing after a {sign!r} in {text!r}.")
-        if term == ".":
-            raise FormulaError("'.' for all other columns is not supported. Name the terms.")
-        offset, random = _inside(term, "offset"), _bars(term)
+    for sign, term in signed_terms(right):
+        offset, random = bracketed(term, "offset"), _bars(term)
         if sign == "-" and (offset or random):
             raise FormulaError(f"{term!r} cannot be subtracted. Add it with '+', or leave it out.")
         if offset:
@@ -307,7 +271,7 @@ def right_side(text: Any, what: str, columns: Collection[object]) -> str:
     """The terms of a one-sided formula such as ``"~ site"``."""
     if not isinstance(text, str):
         raise TypeError(f"With a formula, {what} must be one too, such as '~ site'.")
-    *before, (_, terms) = _split(_quote_awkward_names(text, columns), "~")
+    *before, (_, terms) = split_at(_quote_awkward_names(text, columns), "~")
     if not terms or any(side for _, side in before):
         raise FormulaError(f"{what} takes a formula without a response, such as '~ site'.")
     try:
@@ -319,22 +283,24 @@ def right_side(text: Any, what: str, columns: Collection[object]) -> str:
 
 def factors_of(term: str) -> frozenset[str]:
     """The parts of an interaction."""
-    return frozenset(piece for _, piece in _split(term, ":"))
+    return frozenset(piece for _, piece in split_at(term, ":"))
 
 
 def call_arguments(text: str, function: str) -> tuple[list[str], dict[str, str]] | None:
     """The positional and named arguments as text, if the whole text is ``function(...)``."""
-    inside = _inside(text, function)
+    inside = bracketed(text, function)
     if inside is None:
         return None
-    arguments = [[side for _, side in _split(piece, "=")] for _, piece in _split(inside, ",")]
+    arguments = [[side for _, side in split_at(piece, "=")] for _, piece in split_at(inside, ",")]
     positional = [sides[0] for sides in arguments if len(sides) == 1]
     return positional, {sides[0]: "=".join(sides[1:]) for sides in arguments if len(sides) > 1}
 
 
-def names_in(text: str) -> Iterator[tuple[str, Role | None]]:
+def names_in(
+    text: str, factor_makers: Collection[str] = FACTOR_MAKERS
+) -> Iterator[tuple[str, Role | None]]:
     """Each name in an expression with its role, which is None for a function or a module."""
-    tokens = _solid(text)
+    tokens = solid_tokens(text)
     around = ["", "", *(token.text for token in tokens), "", ""]
     for i, token in enumerate(tokens):
         before, after = around[i : i + 2], around[i + 3]
@@ -343,13 +309,15 @@ def names_in(text: str) -> Iterator[tuple[str, Role | None]]:
         name = _unquote(token)
         if token.kind == "name" and keyword.iskeyword(name):
             continue
-        if token.kind == "name" and "." in name:
+        if token.kind == "name" and name.startswith(("as.", "is.")):
+            yield name, None
+        elif token.kind == "name" and "." in name:
             yield name.split(".")[0], "label" if after == "(" else "value"
         elif after == "(":
             yield name, None
-        elif before == ["C", "("] and after in (",", ")"):
+        elif before[0] in factor_makers and before[1] == "(" and after in (",", ")"):
             yield name, "factor"
-        elif {before[1], after} & {"==", "!="}:
+        elif {before[1], after} & {"==", "!="} or (after == "%in%" and token.depth > 0):
             yield name, "label"
         else:
             yield name, "value"

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from sm_combined.design.engines import current_engine
 from sm_combined.design.formula import Formula, names_in, quote, right_side, split_formula
 from sm_combined.design.frame import as_frame, column_of, find_variables, per_row, unknown_column
-from sm_combined.design.matrices import current_engine
 from sm_combined.errors import DataError, FormulaError
 
 

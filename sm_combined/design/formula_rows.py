@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,8 @@ from sm_combined.design.frame import (
 from sm_combined.design.matrices import Encoding
 from sm_combined.design.terms import cross
 from sm_combined.design.trajectories import TimeAxis
-from sm_combined.errors import DataError, FormulaError, listing
+from sm_combined.design.variables import Variable, learn_numbers
+from sm_combined.errors import DataError, listing
 
 
 def variables_in(pieces: Iterable[str], among: Mapping[str, Any]) -> list[str]:
@@ -58,15 +59,21 @@ def read_arguments(arguments: Mapping[str, Any], data: pd.DataFrame) -> dict[str
 
 
 def formula_offset(
-    frame: Frame, pieces: Iterable[str], given: Mapping[str, Floats], kept: Bools
+    frame: Frame, terms: Iterable[tuple[str, Floats]], given: Mapping[str, Floats], kept: Bools
 ) -> Floats:
     """The sum of the ``offset()`` terms and the arguments, on the rows that are kept."""
     total = total_offset({name: values[kept] for name, values in given.items()}, frame.index)
-    for piece in pieces:
-        values = frame.numbers(piece)
+    for piece, values in terms:
         frame.require_finite(values, f"offset({piece})", piece)
         total += values
     return total
+
+
+def _ready_made(variable: Variable, values: pd.Series) -> Column:
+    if not variable.is_factor:
+        return as_numbers(values)
+    labels = pd.Categorical(values)
+    return Labels(labels.codes, labels.categories.tolist())
 
 
 @dataclass(frozen=True)
@@ -76,6 +83,14 @@ class TermEncoding:
     grouping: tuple[str, ...]
     bars: tuple[Encoding | TimeAxis, ...]
     order: list[int]
+
+    @property
+    def variables(self) -> Iterator[Variable]:
+        return (v for bar in self.bars if isinstance(bar, Encoding) for v in bar.variables)
+
+    @property
+    def time_columns(self) -> list[str]:
+        return [bar.column for bar in self.bars if isinstance(bar, TimeAxis)]
 
     def matrix(self, frame: Frame) -> Floats:
         return np.hstack([bar.matrix(frame) for bar in self.bars])[:, self.order]
@@ -145,48 +160,35 @@ class FormulaEncoder(Encoder):
         return read_arguments(given, data)
 
     @cached_property
-    def _pooled_piece(self) -> str | None:
-        """A piece whose value in a row depends on other rows, as ``x - x.mean()`` does."""
-        encodings = [self.fixed, *(bar for term in self.random for bar in term.bars)]
-        encodings += self.submodels.values()
-        pieces = {encoding.text: encoding.matrix for encoding in encodings}
-        pieces |= {
-            text: partial(Frame.numbers, expression=text) for text in self.source.formula.offsets
-        }
-        last = len(self.fitted.index) - 1
-        for text, compute in pieces.items():
-            if not re.search(r"(?<!\bC)(?<!\bQ)(?<!\blog)[({]", text):
+    def _offsets(self) -> list[Variable]:
+        return [learn_numbers(text, self.fitted) for text in self.source.formula.offsets]
+
+    def _columns_for(
+        self, variables: Iterable[Variable], data: pd.DataFrame, is_coded: bool
+    ) -> dict[str, Column]:
+        """What these variables need. A grid of means supplies the factors that a formula makes."""
+        columns: dict[str, Column] = {}
+        for variable in variables:
+            if variable.name in data.columns and variable.is_made:
+                columns[variable.name] = _ready_made(variable, column_of(data, variable.name))
                 continue
-            together = compute(self.fitted)
-            for row in (0, last // 3, last):
-                try:
-                    with np.errstate(all="ignore"):
-                        alone = compute(self.fitted.pick(np.array([row])))
-                except ValueError:
-                    return text
-                if not np.allclose(alone[0], together[row], rtol=1e-9, atol=1e-12):
-                    return text
-        return None
+            for name in (name for name in variable.inputs if name not in columns):
+                columns[name] = self._column(name, data, is_coded)
+        return columns
 
     def rows(self, design: Design, new: NewData) -> Rows:
-        if self._pooled_piece is not None:
-            raise FormulaError(
-                f"In {self._pooled_piece!r} a row's value depends on the other rows, so new rows "
-                "would be coded differently. Use center(x) or scale(x), which remember the fitted "
-                "data, or compute the column before the fit."
-            )
         data, random = as_frame(new.exog), self.random[: len(design.terms)]
-        offsets = self.source.formula.offsets if new.with_offset else ()
         # The variances along a trajectory can be had from its times alone.
         with_fixed = new.with_fixed or not any(term.axis for term in design.terms)
-        pieces = [self.fixed.text] if with_fixed else []
-        pieces += [*offsets, *(bar.text for term in random * new.with_random for bar in term.bars)]
         wanted = {n: self.submodels[n] for n in new.submodels if n in design.submodels}
-        pieces += [encoding.text for encoding in wanted.values()]
-        columns = {
-            name: self._column(name, data, with_fixed)
-            for name in variables_in(pieces, self.fitted.columns)
-        }
+        varying = random if new.with_random else ()
+        variables = list(self.fixed.variables) if with_fixed else []
+        variables += self._offsets if new.with_offset else []
+        variables += [variable for term in varying for variable in term.variables]
+        variables += [variable for encoding in wanted.values() for variable in encoding.variables]
+        columns = self._columns_for(variables, data, with_fixed)
+        for name in (name for term in varying for name in term.time_columns):
+            columns[name] = self._column(name, data, with_fixed)
         groups = {}
         grouped = [term for t, term in enumerate(random) if new.needs_groups(t)]
         for name in (name for term in grouped for name in term.grouping):
@@ -205,6 +207,7 @@ class FormulaEncoder(Encoder):
         for t in filter(new.needs_groups, range(len(random))):
             labels = cross([groups[name][complete] for name in random[t].grouping])
             codes[t] = new.codes(design.terms[t], labels, frame.index)
+        offsets = [(v.text, v.numbers(frame)) for v in self._offsets] if new.with_offset else []
         offset = formula_offset(frame, offsets, given, complete)
         designs = tuple(
             term.matrix(frame) if new.with_random else np.zeros((offset.size, len(fitted.effects)))
@@ -228,4 +231,5 @@ class FormulaEncoder(Encoder):
         frame = Frame(
             {name: self._column(name, data) for name in names}, data.index, self.fitted.context
         )
-        return sum(map(frame.numbers, self.response.values()))
+        parts = (learn_numbers(text, self.fitted) for text in self.response.values())
+        return sum(part.numbers(frame) for part in parts)

@@ -21,14 +21,19 @@ from sm_combined.design.columns import (
     as_stored,
     name_rows,
 )
-from sm_combined.design.formula import names_in, quote
+from sm_combined.design.evaluation import Evaluation, failure
+from sm_combined.design.format_1 import OLD_RULES, has_old_rules
+from sm_combined.design.formula import FACTOR_MAKERS, names_in, quote
+from sm_combined.design.r_functions import CONSTANTS, Coded, is_categorical
 from sm_combined.errors import DataError, FormulaError, listing
 from sm_combined.frames import is_polars, to_pandas
 from sm_combined.labels import plain_label
 
-BUILT_IN = {"np": np, "log": np.log, "exp": np.exp, "sqrt": np.sqrt}
-# Values, not functions, that the engines supply themselves.
-_ENGINE_NAMES = {"Treatment", "Sum", "Poly", "Helmert", "Diff", "contr", "int", "float", "str"}
+#: Whose transforms a response or an offset uses. No factor is coded there, so either would do.
+NUMBERS_ENGINE = "patsy"
+# The names other than columns and functions that a formula may use without defining them.
+_KNOWN_VALUES = {"np", "contr", "int", "float", "str", *CONSTANTS}
+_KNOWN_VALUES |= {"Treatment", "Sum", "Poly", "Helmert", "Diff", "log", "exp", "sqrt"}
 
 
 def as_frame(data: Any) -> pd.DataFrame:
@@ -93,14 +98,16 @@ def find_variables(
 ) -> tuple[dict[str, set[str]], dict[str, Any]]:
     """The columns that these expressions use, with their roles, and what else they refer to."""
     roles: dict[str, set[str]] = {}
-    context = {}
+    context = {OLD_RULES: namespace[OLD_RULES]} if OLD_RULES in namespace else {}
+    makers = [name for name in FACTOR_MAKERS if name == "C" or not callable(namespace.get(name))]
     for piece in pieces:
-        for name, role in names_in(piece):
+        for name, role in names_in(piece, makers):
             if role and name in data.columns:
                 roles.setdefault(name, set()).add(role)
             elif name in namespace and name not in ("C", "I", "Q"):
-                context[name] = namespace[name]
-            elif role and name not in BUILT_IN and name not in _ENGINE_NAMES:
+                if role or callable(namespace[name]):
+                    context[name] = namespace[name]
+            elif role and name not in _KNOWN_VALUES:
                 raise unknown_column(name, data)
     return roles, context
 
@@ -146,13 +153,18 @@ class Frame:
         column = self.columns.get(expression)
         if isinstance(column, np.ndarray):
             return column.astype(np.float64, copy=False)
-        scope = {**BUILT_IN, "I": lambda x: x, **self.context, "Q": self.table.__getitem__}
-        scope.update((name, self.table[name]) for name in self.columns)
         try:
-            with np.errstate(all="ignore"):
-                value = eval(expression, scope)
+            value = Evaluation(self.table, self.context, NUMBERS_ENGINE, {}).run(expression)
+        except FormulaError:
+            raise
         except Exception as error:
-            raise FormulaError(f"Cannot evaluate {expression!r}: {error}") from error
+            raise FormulaError(failure(f"evaluate {expression!r}", error)) from error
+        is_made = expression not in self.columns and not has_old_rules(self.context)
+        if isinstance(value, Coded) or (is_made and is_categorical(value)):
+            raise FormulaError(
+                f"{expression} is a factor, where numbers are needed. For an outcome with two "
+                "labels, write a condition such as y == 'yes'."
+            )
         value = value.array if isinstance(value, pd.Series) else value
         return as_numbers(per_row(value, expression, self.index))
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ import numpy as np
 from sm_combined.arrays import Bools, Floats
 from sm_combined.covariance.relationship import Relationship
 from sm_combined.design.columns import (
+    Column,
     Labels,
     as_labels,
     is_missing,
@@ -18,7 +21,8 @@ from sm_combined.design.design import (
     Design,
     complete_rows,
 )
-from sm_combined.design.formula import Bar, as_written
+from sm_combined.design.format_1 import has_old_rules, was_linked
+from sm_combined.design.formula import Bar, Formula, as_written, signed_terms
 from sm_combined.design.formula_input import FormulaInput
 from sm_combined.design.formula_rows import (
     FormulaEncoder,
@@ -35,6 +39,7 @@ from sm_combined.design.frame import (
     unknown_column,
 )
 from sm_combined.design.matrices import Encoding, encode
+from sm_combined.design.r_syntax import canonical
 from sm_combined.design.response import (
     Parts,
     missing_response,
@@ -42,6 +47,7 @@ from sm_combined.design.response import (
     response_expressions,
     without_trials,
 )
+from sm_combined.design.sizes import check_bar_size, check_fixed_size, check_submodel_size
 from sm_combined.design.submodels import Submodel, submodel
 from sm_combined.design.terms import (
     RandomTerm,
@@ -52,10 +58,14 @@ from sm_combined.design.terms import (
     unknown_as_missing,
 )
 from sm_combined.design.trajectories import has_own_order, time_axis
+from sm_combined.design.variables import Variable, as_matrix
 from sm_combined.errors import FormulaError
 from sm_combined.families.base import Family
 from sm_combined.families.gaussian import Gaussian
 from sm_combined.labels import label_key, warn_of_case_twins
+
+# What Python's users write to fill or to flag missing values.
+_ON_MISSING = re.compile(r"\b(?:fillna|isna|isnull|notna|notnull|isnan|nan_to_num)\(")
 
 
 def _random_term(
@@ -67,7 +77,11 @@ def _random_term(
 ) -> tuple[RandomTerm, TermEncoding]:
     """One term from all the bars on a grouping, with the intercept first."""
     grouping = bars[0].grouping
-    encodings, matrices = zip(*(encode(bar.effects, frame, engine) for bar in bars), strict=True)
+    labels = cross([groups[name] for name in grouping])
+    relationship = related.get(":".join(grouping))
+    check = partial(check_bar_size, groups=labels, is_related=relationship is not None)
+    encoded = (encode(bar.effects, frame, engine, partial(check, bar=bar)) for bar in bars)
+    encodings, matrices = zip(*encoded, strict=True)
     names: list[str] = []
     blocks: list[list[int]] = []
     for bar, encoding in zip(bars, encodings, strict=True):
@@ -82,11 +96,11 @@ def _random_term(
     order = [column for block in blocks for column in block]
     term = random_term(
         ":".join(grouping),
-        cross([groups[name] for name in grouping]),
+        labels,
         np.hstack(matrices)[:, order],
         tuple(names[column] for column in order),
         tuple(map(len, blocks)),
-        related.get(":".join(grouping)),
+        relationship,
     )
     return term, TermEncoding(grouping, encodings, order)
 
@@ -104,6 +118,7 @@ def _trajectory_term(
     source: FormulaInput,
     response: Floats,
     frame: Frame,
+    whole_columns: Mapping[str, Column],
     groups: Mapping[str, Labels],
     related: Mapping[str, Relationship],
 ) -> tuple[RandomTerm, TermEncoding]:
@@ -116,7 +131,8 @@ def _trajectory_term(
     if sum(str(other.structure) == str(structure) for other in twins) > 1:
         raise FormulaError(f"{structure} is in the formula twice. Keep one.")
     is_ordered = has_own_order(source.data[structure.time])
-    axis = time_axis(structure, bar.effects, frame, is_ordered)
+    listed = (frame.columns if has_old_rules(frame.context) else whole_columns)[structure.time]
+    axis = time_axis(structure, bar.effects, frame, listed, is_ordered)
     times = axis.times(frame.columns[structure.time], frame.index)
     design = axis.design(times)
     term = random_term(
@@ -133,13 +149,47 @@ def _trajectory_term(
     return term, TermEncoding(bar.grouping, (axis,), list(range(len(axis.names))))
 
 
-def _submodel(what: str, encoding: Encoding, matrix: Floats, frame: Frame) -> Submodel | None:
+def _level_namer(encoding: Encoding, frame: Frame) -> Callable[[int], str]:
+    """Names a row by its columns, or by its variables where those merge values of the columns."""
     names = list(dict.fromkeys(variables_in([encoding.text], frame.columns)))
 
-    def label(row: int) -> str:
+    def by_columns(row: int) -> str:
         return ":".join(label_key(frame.table[name].iloc[row]) for name in names)
 
-    return submodel(what, matrix, encoding.names, label)
+    def shown(variable: Variable, row: int) -> str:
+        if variable.is_factor:
+            return label_key(variable.value.levels[variable.value.codes[row]])
+        return ":".join(f"{value:g}" for value in as_matrix(variable.value)[row])
+
+    def by_variables(row: int) -> str:
+        return ":".join(shown(variable, row) for variable in encoding.variables)
+
+    if has_old_rules(frame.context) or all(v.text in frame.columns for v in encoding.variables):
+        return by_columns
+    combinations = len(frame.table[names].drop_duplicates())
+    return by_columns if names and combinations <= len(encoding.names) else by_variables
+
+
+def _submodel(what: str, text: str, frame: Frame, engine: str) -> tuple[Submodel | None, Encoding]:
+    check = partial(check_submodel_size, rows=len(frame.index), name=what)
+    encoding, matrix = encode(text, frame, engine, check)
+    is_linked = was_linked(frame.context, what, encoding.names)
+    label = _level_namer(encoding, frame)
+    return submodel(what, matrix, encoding.names, label, is_linked), encoding
+
+
+def _refuse_idle_pieces(formula: Formula, pieces: list[str], columns: Mapping[str, Column]) -> None:
+    """Refuse what would not do as it does in R or in statsmodels."""
+    if len(set(map(canonical, formula.offsets))) < len(formula.offsets):
+        raise FormulaError("An offset is in the formula twice, which R counts once. Keep one.")
+    for piece in filter(_ON_MISSING.search, pieces):
+        for _, term in signed_terms(piece):
+            names = variables_in([term], columns) if _ON_MISSING.search(term) else []
+            for name in (name for name in names if is_missing(columns[name]).any()):
+                raise FormulaError(
+                    f"The rows that lack {name!r} are dropped before {term} is computed. Compute "
+                    "that column before the fit."
+                )
 
 
 def formula_design(source: FormulaInput, family: Family, relationships: Any) -> Design:
@@ -162,6 +212,8 @@ def formula_design(source: FormulaInput, family: Family, relationships: Any) -> 
     )
     in_design = set(variables_in(predictors, roles))
     columns = {n: read_column(column_of(data, n), r, n in in_design) for n, r in roles.items()}
+    if not has_old_rules(source.context):
+        _refuse_idle_pieces(formula, [*formula.offsets, *predictors], columns)
     groups = {n: as_labels(column_of(data, n)) for bar in formula.bars for n in bar.grouping}
     related = read_relationships(relationships, [":".join(bar.grouping) for bar in formula.bars])
     groups = {
@@ -191,19 +243,20 @@ def formula_design(source: FormulaInput, family: Family, relationships: Any) -> 
     factors = {name: column for name, column in in_fixed.items() if isinstance(column, Labels)}
     for name, labels in (factors | groups).items():
         warn_of_case_twins(name, labels.levels)
-    fixed, exog = encode(formula.fixed, frame, source.engine)
+    check = partial(check_fixed_size, rows=len(frame.index), bars=formula.bars, groups=groups)
+    fixed, exog = encode(formula.fixed, frame, source.engine, check)
     by_grouping: dict[frozenset[str] | Bar, list[Bar]] = {}
     for bar in formula.bars:
         by_grouping.setdefault(bar if bar.structure else frozenset(bar.grouping), []).append(bar)
     random = [
-        _trajectory_term(bars[0], source, response.recorded, frame, groups, related)
+        _trajectory_term(bars[0], source, response.recorded, frame, columns, groups, related)
         if bars[0].structure
         else _random_term(bars, frame, groups, source.engine, related)
         for bars in by_grouping.values()
     ]
-    encoded = {name: encode(text, frame, source.engine) for name, text in formula.submodels.items()}
-    submodels = {name: _submodel(name, *pair, frame) for name, pair in encoded.items()}
-    encodings = {name: encoding for name, (encoding, _) in encoded.items()}
+    varying = {n: _submodel(n, text, frame, source.engine) for n, text in formula.submodels.items()}
+    encodings = {name: encoding for name, (_, encoding) in varying.items()}
+    offsets = [(text, frame.numbers(text)) for text in formula.offsets]
     coded = frozenset(name for name, used in roles.items() if "factor" in used)
     return Design(
         response=response,
@@ -212,7 +265,7 @@ def formula_design(source: FormulaInput, family: Family, relationships: Any) -> 
         exog_names=fixed.names,
         exog_factor=require_independent(exog, fixed.names, "fixed effects"),
         fixed_terms=fixed.terms,
-        offset=formula_offset(frame, formula.offsets, given, complete),
+        offset=formula_offset(frame, offsets, given, complete),
         terms=tuple(term for term, _ in random),
         index=frame.index,
         n_dropped=len(data) - len(frame.index),
@@ -220,5 +273,5 @@ def formula_design(source: FormulaInput, family: Family, relationships: Any) -> 
         encoder=FormulaEncoder(
             source, frame, fixed, tuple(pair[1] for pair in random), coded, encodings, parts
         ),
-        submodels={name: found for name, found in submodels.items() if found},
+        submodels={name: found for name, (found, _) in varying.items() if found},
     )

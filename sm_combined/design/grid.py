@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats
-from sm_combined.design.columns import Labels
 from sm_combined.design.design import Design, NewData, Rows
 from sm_combined.design.formula_rows import FormulaEncoder, variables_in
+from sm_combined.design.grid_axes import Axes
+from sm_combined.design.tokens import split_at
 from sm_combined.errors import DataError, listing
 from sm_combined.labels import match_labels, plain_label
 
@@ -34,65 +35,83 @@ class Grid:
         encoder = design.encoder
         if not isinstance(encoder, FormulaEncoder):
             raise TypeError("Least-squares means need a model that was built from a formula.")
-        self._design, self._encoder, self._proportional = design, encoder, proportional
-        others = [bar.text for term in encoder.random[: len(design.terms)] for bar in term.bars]
-        others += [encoder.submodels[name].text for name in design.submodels]
-        fixed = variables_in([encoder.fixed.text], encoder.fitted.columns)
-        self._in_variances = variables_in(others, encoder.fitted.columns)
-        self.slices, own = (
-            [n for text in texts for n in self._names(text, fixed)] for texts in (by, compared)
-        )
+        self._design = design
+        self._encoder = encoder
+        self._proportional = proportional
+        random = encoder.random[: len(design.terms)]
+        in_variances = [variable for term in random for variable in term.variables]
+        in_variances += [v for name in design.submodels for v in encoder.submodels[name].variables]
+        times = [name for term in random for name in term.time_columns]
+        variables = [*encoder.fixed.variables, *in_variances]
+        self._axes = Axes(encoder, variables)
+
+        # The names that the user may give: columns, and the factors that are made of them.
+        fixed = [name for variable in encoder.fixed.variables for name in variable.inputs]
+        fixed += [v.name for v in encoder.fixed.variables if v.name in self._axes.made]
+        known = {*fixed, *times, *self._axes.made, *(n for v in in_variances for n in v.inputs)}
+        at = {n if n in known else self._axes.find_made(str(n)) or n: x for n, x in at.items()}
+        if stray := [name for name in at if name not in known]:
+            raise ValueError(
+                f"at= has {listing(stray)}, on which no mean depends. Offsets are zero here."
+            )
+        self.slices = [name for text in by for name in self._names(text, fixed, at)]
+        own = [name for text in compared for name in self._names(text, fixed, at)]
         self.slices += [
             name
             for name in at
             if name in fixed
             and name not in (*self.slices, *own)
-            and not self._is_factor(name)
+            and not self._axes.is_factor(name)
             and np.size(at[name]) > 1
         ]
         self.wanted = [*self.slices, *own]
         if len(set(self.wanted)) < len(self.wanted):
             raise ValueError(f"A variable is named twice in {listing(self.wanted)}.")
-        if stray := [name for name in at if name not in (*fixed, *self._in_variances)]:
-            raise ValueError(
-                f"at= has {listing(stray)}, on which no mean depends. Offsets are zero here."
-            )
+
+        self._axes_of = {v: self._axes.of(v, {*self.wanted, *at}) for v in variables}
+        self._in_variances = [name for v in in_variances for name in self._axes_of[v]] + times
+        in_fixed = [name for v in encoder.fixed.variables for name in self._axes_of[v]]
         self._values = {
             name: self._given(name, at[name]) if name in at else self._default(name)
-            for name in dict.fromkeys([*fixed, *self._in_variances])
+            for name in dict.fromkeys([*in_fixed, *self._in_variances])
         }
         self.family_size = int(np.prod(self._shape(own)))
 
-    def _names(self, text: str, fixed: list[str]) -> list[str]:
-        if text in fixed:
-            return [text]
-        pieces = [piece.strip() for piece in text.replace("*", ":").split(":")]
-        found = [variables_in([piece], dict.fromkeys(fixed)) for piece in pieces]
-        if not all(found):
-            raise ValueError(
-                f"{text!r} is not among the fixed effects, which use "
-                f"{listing(dict.fromkeys(fixed)) or 'nothing'}. For a random term, use ranking()."
-            )
-        return list(dict.fromkeys(name for names in found for name in names))
+    @property
+    def columns(self) -> set[str]:
+        """The columns of the data that the cells depend on."""
+        made = self._axes.made
+        return {c for name in self.wanted for c in (made[name].inputs if name in made else [name])}
 
-    def _is_factor(self, name: str) -> bool:
-        column = self._encoder.fitted.columns[name]
-        is_coded = name in self._encoder.coded_numbers
-        return isinstance(column, Labels) or column.dtype == bool or is_coded
+    def _names(self, text: str, fixed: list[str], at: Mapping[str, Any]) -> list[str]:
+        """The axes that a term such as ``"variety:site"`` names."""
+        pieces = [text] if text in fixed else [piece for _, piece in split_at(text, ":", "*")]
+        names = []
+        for piece in pieces:
+            name = piece if piece in fixed else self._axes.find_made(piece)
+            found = [name] if name in fixed else variables_in([piece], dict.fromkeys(fixed))
+            if not found:
+                raise ValueError(
+                    f"{text!r} is not among the fixed effects, which use "
+                    f"{listing(dict.fromkeys(fixed)) or 'nothing'}. For a random term, use "
+                    "ranking()."
+                )
+            names += found
+        return list(dict.fromkeys(name if name in at else self._readable(name) for name in names))
 
-    def _counts(self, name: str) -> pd.Series:
-        column = self._encoder.fitted.columns[name]
-        if isinstance(column, Labels):
-            return pd.Series(np.bincount(column.codes), column.levels)
-        return pd.Series(column).value_counts().sort_index()
+    def _readable(self, name: str) -> str:
+        """A covariate with many values stands for the factor that is cut from it."""
+        if self._axes.is_factor(name) or self._axes.counts(name).size <= _MOST_VALUES:
+            return name
+        return self._axes.sole_use(name) or name
 
     def _default(self, name: str) -> pd.Series:
         """The values of a variable, as the index of their weights."""
-        column = self._encoder.fitted.columns[name]
-        if not self._is_factor(name) and name not in self.wanted:
+        if not self._axes.is_factor(name) and name not in self.wanted:
+            column = self._axes.values(name)
             return pd.Series(1.0, [np.mean(column)])  # type: ignore[arg-type]
-        counts = self._counts(name)
-        if not self._is_factor(name) and counts.size > _MOST_VALUES:
+        counts = self._axes.counts(name)
+        if not self._axes.is_factor(name) and counts.size > _MOST_VALUES:
             raise ValueError(
                 f"{name!r} is a covariate. Give its values, as in at={{{name!r}: [1, 2]}}."
             )
@@ -102,7 +121,7 @@ class Grid:
         values = list(given) if np.ndim(given) else [given]
         if not values or pd.isna(values).any():
             raise DataError(f"at= has no value, or a missing one, for {name!r}.")
-        if not self._is_factor(name):
+        if not self._axes.is_factor(name):
             return pd.Series(1.0, values)
         weights = self._default(name)
         positions = match_labels(values, weights.index.tolist())
@@ -138,6 +157,9 @@ class Grid:
             for name, positions in zip(names, np.indices(self._shape(names)), strict=True):
                 codes[name][end - size : end] = positions.ravel()
         columns = {name: values.index[codes[name]] for name, values in self._values.items()}
+        for variable, axes in self._axes_of.items():
+            if len(axes) == 1 and axes[0] in self._axes.made:  # perhaps under another spelling
+                columns[variable.name] = columns[axes[0]]
         table = pd.DataFrame(columns, index=range(sum(sizes)))
         submodels = tuple(self._design.submodels) * with_variances
         return self._design.rows(
@@ -157,7 +179,8 @@ class Grid:
         """
         design, products = self._design, []
         for term in design.fixed_terms:
-            used = self._encoder.variables(term)
+            variables = self._encoder.fixed.term_variables.get(term, ())
+            used = {name for variable in variables for name in self._axes_of[variable]}
             own = [name for name in self.wanted if name in used]
             products.append((own, sorted(used - set(own))))
         exog, start = self._rows([[*own, *rest] for own, rest in products], False).exog, 0

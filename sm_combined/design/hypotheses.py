@@ -10,31 +10,22 @@ of the levels either.
 
 from __future__ import annotations
 
-from functools import cache, reduce
+from functools import reduce
 from itertools import combinations
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from scipy import linalg
 
 from sm_combined.arrays import Floats
 from sm_combined.design.columns import as_labels
 from sm_combined.design.design import Design
+from sm_combined.design.distinct import distinct_rows
 from sm_combined.design.formula import factors_of
 from sm_combined.design.formula_rows import FormulaEncoder
-from sm_combined.design.matrices import encode
+from sm_combined.design.variables import Variable, as_matrix
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.linalg.whitening import invert_triangular
-
-
-def _distinct_rows(matrix: Floats) -> tuple[np.ndarray, int]:
-    """A code for each row, which equal rows share, and the number of codes."""
-    key = np.zeros(len(matrix))
-    for weight, column in zip(np.sqrt(np.arange(matrix.shape[1]) + np.pi), matrix.T, strict=True):
-        key += weight * column
-    codes, distinct = pd.factorize(key)
-    return codes, distinct.size
 
 
 def factor_coding(design: Design, term: str) -> tuple[list[Any], Floats]:
@@ -43,6 +34,11 @@ def factor_coding(design: Design, term: str) -> tuple[list[Any], Floats]:
         raise ValueError(f"There is no term {term!r}. The model has {listing(design.fixed_terms)}.")
     table, names = design.encoder.fitted_table(), design.encoder.variables(term)
     columns = design.exog[:, design.fixed_terms[term]]
+    if isinstance(design.encoder, FormulaEncoder):
+        variables = design.encoder.fixed.term_variables.get(term, ())
+        if len(variables) == 1 and variables[0].is_factor:
+            labels = variables[0].value
+            return labels.levels, columns[np.unique(labels.codes, return_index=True)[1]]
     if len(names) == 1:
         labels = as_labels(table[names.pop()])
         if len(labels.levels) <= columns.shape[1] + 1:
@@ -54,31 +50,29 @@ def _row_products(left: Floats, right: Floats) -> Floats:
     return (left[:, :, None] * right[:, None]).reshape(len(left), -1)
 
 
+def _contrast_columns(variable: Variable) -> Floats:
+    if variable.is_factor:
+        return linalg.helmert(variable.width).T[variable.value.codes]
+    return as_matrix(variable.value)
+
+
 def _sum_coded(design: Design, encoder: FormulaEncoder) -> dict[str, Floats]:
     """The columns of each term. Those of the constant are under the empty name."""
-
-    @cache
-    def columns(factor: str) -> tuple[bool, Floats]:
-        matrix = encode(factor, encoder.fitted, encoder.source.engine)[1][:, 1:]
-        if encode(f"0 + {factor}", encoder.fitted, encoder.source.engine)[1].shape == matrix.shape:
-            return False, matrix
-        codes, count = _distinct_rows(matrix)
-        return True, linalg.helmert(count).T[codes]
-
-    ones, taken = np.ones((len(design.index), 1)), set()
+    columns = {variable: _contrast_columns(variable) for variable in encoder.fixed.variables}
+    terms = {name: encoder.fixed.term_variables.get(name, ()) for name in design.fixed_terms}
+    ones = np.ones((len(design.index), 1))
+    taken = set()
     found: dict[str, list[Floats]] = {}
-    for name in sorted(design.fixed_terms, key=lambda name: len(factors_of(name))):
-        factors = sorted(factors_of(name) - {"Intercept"})
-        categorical = [factor for factor in factors if columns(factor)[0]]
-        covariates = [factor for factor in factors if factor not in categorical]
-        for size in range(len(categorical) + 1):
-            for subset in combinations(categorical, size):
-                if (product := frozenset([*subset, *covariates])) not in taken:
-                    taken.add(product)
-                    parts = (columns(factor)[1] for factor in sorted(product))
-                    found.setdefault(name if product else "", []).append(
-                        reduce(_row_products, parts, ones)
-                    )
+    for name in sorted(terms, key=lambda name: len(terms[name])):
+        factors = [variable for variable in terms[name] if variable.is_factor]
+        covariates = [variable for variable in terms[name] if not variable.is_factor]
+        for size in range(len(factors) + 1):
+            for subset in combinations(factors, size):
+                product = [*subset, *covariates]
+                if frozenset(product) not in taken:
+                    taken.add(frozenset(product))
+                    block = reduce(_row_products, (columns[variable] for variable in product), ones)
+                    found.setdefault(name if product else "", []).append(block)
     return {name: np.hstack(parts) for name, parts in found.items()}
 
 
@@ -87,16 +81,19 @@ def _main_effect(design: Design, at: slice) -> Floats:
     rows, columns = np.eye(len(design.exog_names))[at], design.exog[:, at]
     if len(rows) == 1:
         return rows
-    codes, count = _distinct_rows(columns)
-    if count > len(rows) + 1:
+    distinct = distinct_rows(columns, most=len(rows) + 1)
+    if distinct is None:
         return rows
-    return linalg.helmert(count) @ columns[np.unique(codes, return_index=True)[1]] @ rows
+    _, firsts = distinct
+    return linalg.helmert(firsts.size) @ columns[firsts] @ rows
 
 
 def type3_hypotheses(design: Design) -> dict[str, Floats]:
     """For each term, the combinations of the coefficients that are zero if it has no effect."""
     encoder, width = design.encoder, len(design.exog_names)
     names = [name for name in design.fixed_terms if name not in ("Intercept", "const")]
+    if not names:
+        return {}
     is_additive = all(len(factors_of(name)) == 1 for name in names)
     if not isinstance(encoder, FormulaEncoder) or (
         is_additive and "Intercept" in design.fixed_terms

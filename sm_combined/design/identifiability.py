@@ -12,11 +12,13 @@ import numpy as np
 from sm_combined.arrays import Floats
 from sm_combined.design.columns import name_rows
 from sm_combined.design.design import Design
+from sm_combined.design.sizes import are_measurements
 from sm_combined.design.terms import RandomTerm, individual_term
 from sm_combined.errors import DataError, FormulaError, listing
 from sm_combined.families.gaussian import Measurements
 from sm_combined.labels import plain_label
 from sm_combined.linalg.whitening import invert_triangular
+from sm_combined.memory import require_memory
 
 _SAME = 1e-6
 # Not a seed that users simulate with: a covariate equal to a probe would project it away.
@@ -102,6 +104,29 @@ def _require_room(term: RandomTerm, has_noise: bool) -> None:
         )
 
 
+def _swapped_bar(design: Design) -> str:
+    """A sentence on a grouping that looks like a covariate, if there is one."""
+    for term in design.terms:
+        if are_measurements(term.levels):
+            inside = set().union(*map(design.encoder.variables, term.effects))
+            return (
+                f" {term.name!r} looks like a covariate, and the grouping goes after the bar: for "
+                f"a slope, write ({term.name}|{':'.join(sorted(inside)) or 'group'})."
+            )
+    return ""
+
+
+def _require_memory_for_images(design: Design, n_parameters: int, n_probes: int) -> None:
+    """The images are held three times over, beside their products and one term's by level."""
+    by_level = [len(t.parameter_names) * len(t.effects) * len(t.levels) for t in design.terms]
+    count = n_probes * (3 * n_parameters * len(design.index) + max(by_level, default=0))
+    require_memory(
+        design.exog.itemsize * (count + 4 * n_parameters**2),
+        f"Checking {n_parameters:,} variances and covariances",
+        "Let fewer effects vary, or give the dispersion fewer levels." + _swapped_bar(design),
+    )
+
+
 def require_identified(design: Design, residual_names: list[str]) -> None:
     """Refuse a design whose variance components cannot be separated, and name them."""
     if (trials := design.response.trials) is not None:
@@ -126,8 +151,9 @@ def require_identified(design: Design, residual_names: list[str]) -> None:
     # With few groups, one vector has too few dimensions in which the images could differ.
     count = 1 if all(term.n_recorded > 30 for term in design.terms) else 6
     probes = projected(np.random.default_rng(_SEED).standard_normal((count, rows)))
-    images = [_images(term, probes) for term in design.terms]
     names = [name for term in design.terms for name in term.parameter_names] + residual_names
+    _require_memory_for_images(design, len(names), count)
+    images = [_images(term, probes) for term in design.terms]
     if residual_names:
         varying = design.submodels.get("dispersion")
         images.append(probes * (varying.matrix.T if varying else np.ones((1, rows)))[:, None])
@@ -143,7 +169,7 @@ def require_identified(design: Design, residual_names: list[str]) -> None:
         raise DataError(
             f"The data say nothing about {listing(np.array(names)[hidden])}. This happens when a "
             "factor is both fixed and random, or when an effect does not vary within groups. "
-            "Remove it from the fixed or the random part." + over_time
+            "Remove it from the fixed or the random part." + over_time + _swapped_bar(design)
         )
     values, vectors = np.linalg.eigh(left @ left.T / np.outer(lengths, lengths))
     if values[0] < _SAME**2:
@@ -152,4 +178,5 @@ def require_identified(design: Design, residual_names: list[str]) -> None:
             "happens when groups have one record and no relatives, when two groupings are the "
             "same, or when an effect does not vary within groups. Remove a random term or effect."
             + over_time
+            + _swapped_bar(design)
         )

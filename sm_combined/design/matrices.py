@@ -1,26 +1,69 @@
-"""Model matrices from whichever formula engine statsmodels is set to use."""
+"""Model matrices. We evaluate the variables, and the formula engine codes and crosses them."""
 
 from __future__ import annotations
 
-import warnings
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import patsy
-import statsmodels.formula
+import pandas as pd
 
 from sm_combined.arrays import Floats
-from sm_combined.design.frame import BUILT_IN, Frame
+from sm_combined.design.columns import Labels
+from sm_combined.design.engines import apply_coding, learn_coding
+from sm_combined.design.format_1 import has_old_rules, replace_variables
+from sm_combined.design.frame import Frame
+from sm_combined.design.term_algebra import expand
+from sm_combined.design.variables import Variable, learn_variable
 from sm_combined.errors import DataError, FormulaError
 
-_HINTS = {"factor": "C(x)", "as": "C(x)", "ns": "cr(x, df=3)", "poly": "x + I(x**2)"}
+#: The variables of each term. The intercept is the term without any.
+TermList = Sequence[tuple[Variable, ...]]
+
+# The engine knows variable 3 as _v3_. In its column names that is followed by a level or a number.
+_STAND_IN = re.compile(r"(?:^|(?<=:))(?:C\()?_v(\d+)_(?:, _k\d+_\))?(?:\[(\d+)\])?")
 
 
-def current_engine() -> str:
-    """The engine that statsmodels' own formulas would use. Version 0.14 has only patsy."""
-    options = getattr(statsmodels.formula, "options", None)
-    return "patsy" if options is None else options.formula_engine
+def _stand_in(position: int, variable: Variable) -> str:
+    if variable.contrasts is None:
+        return f"_v{position}_"
+    return f"C(_v{position}_, _k{position}_)"
+
+
+def _restore_names(name: str, variables: Sequence[Variable]) -> str:
+    def restored(match: re.Match[str]) -> str:
+        variable, column = variables[int(match[1])], match[2]
+        # patsy counts from 0, which would call the linear part of poly() "0".
+        if column and variable.engine == "patsy" and _counts_from_one(variable.value):
+            column = str(int(column) + 1)
+        return variable.name + (f"[{column}]" if column else "")
+
+    return _STAND_IN.sub(restored, name)
+
+
+def _counts_from_one(value: Any) -> bool:
+    return isinstance(value, pd.DataFrame) and value.columns[0] == 1
+
+
+def _for_engine(
+    variables: Sequence[Variable], values: Sequence[Any], as_numbers: frozenset[Variable]
+) -> dict[str, Any]:
+    named = {}
+    for position, (variable, value) in enumerate(zip(variables, values, strict=True)):
+        if variable in as_numbers:
+            value = value.codes.astype(float)
+        elif isinstance(value, Labels):
+            value = pd.Series(pd.Categorical.from_codes(value.codes, value.levels, validate=False))
+        elif isinstance(value, pd.Series):
+            value = value.to_numpy(float, na_value=np.nan)
+        elif isinstance(value, pd.DataFrame) and variable.engine != "patsy":
+            value = {name: column.to_numpy(float) for name, column in value.items()}
+        named[f"_v{position}_"] = value
+        if variable.contrasts is not None:
+            named[f"_k{position}_"] = variable.contrasts
+    return named
 
 
 @dataclass(frozen=True)
@@ -30,21 +73,20 @@ class Encoding:
     text: str
     names: tuple[str, ...]
     terms: dict[str, slice]
-    spec: Any = None  # the engine's own record; None for a lone intercept
+    spec: Any = None  # the engine's own record; None without variables
+    variables: tuple[Variable, ...] = ()
+    term_variables: dict[str, tuple[Variable, ...]] = field(default_factory=dict)
+    as_numbers: frozenset[Variable] = frozenset()  # conditions that the engine gets as 0 and 1
 
     def matrix(self, frame: Frame) -> Floats:
         """The matrix for other rows, whose factors have the levels of the original ones."""
         if self.spec is None or frame.index.empty:
             return np.ones((len(frame.index), len(self.names)))
+        values = [variable.at(frame) for variable in self.variables]
+        named = _for_engine(self.variables, values, self.as_numbers)
         try:
-            with np.errstate(all="ignore"), warnings.catch_warnings():
-                # formulaic only warns of an unseen level, and codes it as the reference.
-                warnings.filterwarnings("error", message=".*categories outside")
-                if isinstance(self.spec, patsy.DesignInfo):
-                    keep = patsy.NAAction(NA_types=[])
-                    matrix = patsy.build_design_matrices([self.spec], frame.table, keep)[0]
-                else:
-                    matrix = self.spec.get_model_matrix(frame.table, context=_context(frame))
+            with np.errstate(all="ignore"):
+                matrix = apply_coding(self.spec, named, len(frame.index))
         except Exception as error:
             raise DataError(f"Cannot apply {self.text!r} to these rows: {_cause(error)}") from error
         return self.checked(matrix, frame)
@@ -58,53 +100,68 @@ class Encoding:
         return values
 
 
-def _context(frame: Frame) -> dict[str, Any]:
-    return {**BUILT_IN, **frame.context}
-
-
 def _cause(error: Exception) -> str:
-    cause = str(getattr(error, "message", error))
-    for name, instead in _HINTS.items():
-        if f"name '{name}' is not defined" in cause:
-            return f"{cause}. Write {instead}."
-    if "xor" in cause:
-        return "'^' is not a power inside a function. Write '**'."
-    return cause
+    return str(getattr(error, "message", error))
 
 
-def _with_patsy(text: str, frame: Frame) -> tuple[Any, Any, dict[str, slice]]:
-    environment = patsy.EvalEnvironment([_context(frame)])
-    matrix = patsy.dmatrix(text, frame.table, environment, patsy.NAAction(NA_types=[]))
-    return matrix, matrix.design_info, dict(matrix.design_info.term_name_slices)
+def _has_margins(variable: Variable, terms: TermList) -> bool:
+    """Whether each term with this variable is in the model without it too.
+
+    Only then is a column of 0 and 1, which formulaic makes of a condition, the same as a factor.
+    """
+    present = set(map(frozenset, terms))
+    return all(term - {variable} in present for term in present)
 
 
-def _with_formulaic(text: str, frame: Frame) -> tuple[Any, Any, dict[str, slice]]:
-    # Through statsmodels, which puts the columns in its own order. It wants a left side.
-    table = frame.table.assign(_left_side_=0.0)
-    options = statsmodels.formula.options
-    chosen, options.formula_engine = options.formula_engine, "formulaic"  # differs on loading a fit
-    try:
-        (_, matrix), _, spec = statsmodels.formula.handle_formula_data(
-            table, None, f"_left_side_ ~ {text}", depth=_context(frame), missing="ignore"
-        )
-    finally:
-        options.formula_engine = chosen
-    slices = spec.term_slices.items()
-    return matrix, spec, {"Intercept" if term == "1" else str(term): at for term, at in slices}
+def encode(
+    text: str, frame: Frame, engine: str, check_size: Callable[[TermList], None]
+) -> tuple[Encoding, Floats]:
+    """Learn the encoding from these rows, and give their matrix.
 
+    ``check_size`` sees the terms before any matrix is made, and may refuse them.
+    """
+    learned: dict[str, Variable] = {}
 
-def encode(text: str, frame: Frame, engine: str) -> tuple[Encoding, Floats]:
-    """Learn the encoding from these rows, and give their matrix."""
-    if text in ("1", "0", "- 1"):
-        names = ("Intercept",) if text == "1" else ()
+    def stand_in(piece: str) -> str:
+        if piece not in learned:
+            learned[piece] = learn_variable(piece, frame, engine)
+        return _stand_in(list(learned).index(piece), learned[piece])
+
+    terms: list[tuple[Variable, ...]] = []
+    if has_old_rules(frame.context):
+        for_engine = replace_variables(text, stand_in)
+    else:
+        pieces, has_intercept = expand(text)
+        written = [":".join(map(stand_in, term)) for term in pieces]
+        for_engine = " + ".join(["1" if has_intercept else "0", *written])
+        terms = [()] if has_intercept else []
+        terms += [tuple(learned[piece] for piece in term) for term in pieces]
+        check_size(terms)
+    if not learned:
+        names = ("Intercept",) if expand(text).intercept else ()
         encoding = Encoding(text, names, {name: slice(0, 1) for name in names})
         return encoding, encoding.matrix(frame)
+
+    variables = tuple(learned.values())
+    conditions = (v for v in variables if v.is_condition and engine != "patsy")
+    as_numbers = frozenset(v for v in conditions if _has_margins(v, terms))
+    named = _for_engine(variables, [variable.value for variable in variables], as_numbers)
     try:
         with np.errstate(all="ignore"):
-            matrix, spec, terms = (_with_patsy if engine == "patsy" else _with_formulaic)(
-                text, frame
-            )
+            matrix, spec, slices = learn_coding(for_engine, named, len(frame.index), engine)
     except Exception as error:
         raise FormulaError(f"Cannot read the terms {text!r}: {_cause(error)}") from error
-    encoding = Encoding(text, tuple(map(str, spec.column_names)), terms, spec)
+    term_names = {term: _restore_names(term, variables) for term in slices}
+    encoding = Encoding(
+        text,
+        names=tuple(_restore_names(str(name), variables) for name in spec.column_names),
+        terms={term_names[term]: columns for term, columns in slices.items()},
+        spec=spec,
+        variables=variables,
+        term_variables={
+            name: tuple(variables[int(match[1])] for match in _STAND_IN.finditer(term))
+            for term, name in term_names.items()
+        },
+        as_numbers=as_numbers,
+    )
     return encoding, encoding.checked(matrix, frame)

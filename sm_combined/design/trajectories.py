@@ -11,9 +11,15 @@ import numpy as np
 import pandas as pd
 from numpy.polynomial import legendre
 
-from sm_combined.arrays import Floats
+from sm_combined.arrays import Floats, Ints
 from sm_combined.covariance.character import CharacterProcess
-from sm_combined.covariance.processes import Antedependence, Autoregression, Process, rescaled
+from sm_combined.covariance.processes import (
+    Antedependence,
+    Autoregression,
+    Process,
+    Schedule,
+    rescaled,
+)
 from sm_combined.design.columns import Column, Labels, name_rows
 from sm_combined.design.formula import Structure
 from sm_combined.design.frame import Frame
@@ -60,6 +66,8 @@ class TimeAxis:
     labels: list[Any]  # of the knots
     is_numeric: bool = False
     gap: float = 1.0  # the least distance between two times
+    #: For ``ar1`` and ``sad``, if some occasions between the knots have no record.
+    schedule: Schedule | None = None
 
     @property
     def column(self) -> str:
@@ -77,13 +85,19 @@ class TimeAxis:
             return ("Intercept", *(f"P{degree}({self.column})" for degree in degrees))
         return tuple(f"{self.column}[{label_key(label)}]" for label in self.labels)
 
+    @property
+    def lags(self) -> Ints:
+        """How many occasions each knot is from the next."""
+        return np.diff(Schedule.of(self.knots, self.schedule).recorded)
+
     def process(self) -> Process | None:
         """None where the effects have an unstructured covariance."""
         structure = self.structure
         if structure.kind == "ar1":
-            return Autoregression(self.knots, self.names[1:] * structure.heterogeneous)
+            later = self.names[1:] if structure.heterogeneous else ()
+            return Autoregression(self.knots, later, self.schedule)
         if structure.kind == "sad":
-            return Antedependence(self.knots, structure.order, structure.degree)
+            return Antedependence(self.knots, structure.order, structure.degree, self.schedule)
         if structure.kind == "cp":
             return CharacterProcess(self.knots, self.gap, structure.degree, structure.stationary)
         return None
@@ -145,11 +159,47 @@ def _require_enough(structure: Structure, count: int, rows: int) -> None:
         )
 
 
-def time_axis(structure: Structure, text: str, frame: Frame, is_ordered: bool) -> TimeAxis:
-    """The axis of the fitted rows. ``is_ordered`` says that labels come in the user's own order."""
-    column, kind = frame.columns[structure.time], structure.kind
+def _as_times(column: Column) -> Column:
+    """Labels that are all numbers, as numbers."""
     if isinstance(column, Labels) and all(type(x) in (int, float) for x in column.levels):
-        column = np.array(column.levels, float)[column.codes]
+        return np.array(column.levels, float)[column.codes]
+    return column
+
+
+def _schedule(structure: Structure, fitted: Column, listed: Column) -> Schedule | None:
+    """The occasions of the table from the first record to the last, if some have no record."""
+    if structure.kind not in ("ar1", "sad"):
+        return None
+    if isinstance(fitted, Labels):
+        assert isinstance(listed, Labels)
+        position = {level: i for i, level in enumerate(listed.levels)}
+        knots = np.array([position[level] for level in fitted.levels], float)
+        times = np.arange(len(listed.levels), dtype=float)
+    else:
+        knots = np.unique(_rounded(fitted))
+        values = listed.levels if isinstance(listed, Labels) else listed
+        times = np.unique(_rounded(pd.to_numeric(np.asarray(values), errors="coerce")))
+    times = times[(times >= knots[0]) & (times <= knots[-1])]
+    if times.size == knots.size:
+        return None
+    if times.size > MOST_OCCASIONS[structure.kind]:
+        raise DataError(
+            f"{structure} takes at most {MOST_OCCASIONS[structure.kind]} occasions, but "
+            f"{structure.time!r} has {times.size} with those that have no record. Group the times "
+            "into occasions, or use rr or cp, which take continuous times."
+        )
+    return Schedule(times, np.searchsorted(times, knots))
+
+
+def time_axis(
+    structure: Structure, text: str, frame: Frame, listed: Column, is_ordered: bool
+) -> TimeAxis:
+    """The axis of the fitted rows.
+
+    ``listed`` is the column of times before incomplete rows were dropped. ``is_ordered`` says that
+    labels come in the user's own order.
+    """
+    column, kind = _as_times(frame.columns[structure.time]), structure.kind
     if isinstance(column, Labels):
         if kind in ("rr", "cp") or not (is_ordered or kind == "us"):
             other = (
@@ -162,11 +212,14 @@ def time_axis(structure: Structure, text: str, frame: Frame, is_ordered: bool) -
                 f"{listing(column.levels)}."
             )
         _require_enough(structure, len(column.levels), len(frame.index))
-        return TimeAxis(structure, text, np.arange(len(column.levels), dtype=float), column.levels)
+        knots = np.arange(len(column.levels), dtype=float)
+        schedule = _schedule(structure, column, listed)
+        return TimeAxis(structure, text, knots, column.levels, schedule=schedule)
     frame.require_finite(column.astype(float), f"The time {structure.time!r}")
     knots = np.unique(_rounded(column))
     _require_enough(structure, knots.size, len(frame.index))
     gap = np.diff(knots).min()
     if kind in ("rr", "cp") and knots.size > MOST_KNOTS:
         knots = np.linspace(knots[0], knots[-1], max(_EVEN_KNOTS, structure.degree + 1))
-    return TimeAxis(structure, text, knots, [plain_label(knot) for knot in knots], True, gap)
+    labels = [plain_label(knot) for knot in knots]
+    return TimeAxis(structure, text, knots, labels, True, gap, _schedule(structure, column, listed))
