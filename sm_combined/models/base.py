@@ -304,13 +304,8 @@ class CombinedModel(ModelLikelihood):
         bound.data.param_names, bound.nparams = list(fit.coordinates.names), fit.params.size
         return CombinedResultsWrapper(self._results_type(bound, fit, use_t))
 
-    def _reduce_fit(self, fit: Fit | None, use_t: bool, **extra: Any) -> tuple[Any, ...]:
-        inputs = storage.pack(self._inputs)
-        name = self._classes[self._family_type].__name__
-        saved = {"format": storage.FORMAT, "class": name, "inputs": inputs, **extra}
-        if fit is not None:
-            saved["fit"] = storage.describe_fit(fit, use_t)
-        return storage.restore, (saved,)
+    def _reduce_fit(self, fit: Fit, use_t: bool) -> tuple[Any, ...]:
+        return storage.reduce("results", self, fit, use_t)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._reduce_fit(self._bound_fit, True, model_only=True)
+        return storage.reduce("model", self, self._bound_fit)

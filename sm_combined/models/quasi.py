@@ -13,6 +13,7 @@ from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparatio
 
 from sm_combined.errors import DataError, FormulaError, choose
 from sm_combined.estimation.convergence import diagnose_separation
+from sm_combined.models import storage
 from sm_combined.models.base import CombinedModel
 from sm_combined.models.counts import PoissonGammaNormal
 from sm_combined.models.proportions import BinomialBetaNormal
@@ -63,10 +64,11 @@ class QuasiGLM:
                 "residual_scale=True) frees the dispersion."
             )
 
-    def __getstate__(self) -> CombinedModel:
-        return self._model
+    def __reduce__(self) -> tuple[Any, ...]:
+        return storage.reduce("quasi model", self)
 
     def __setstate__(self, model: CombinedModel) -> None:
+        """Take the design from this model. Files of format 1 call this by name."""
         self._model, self._problem = model, model._problem
         link = getattr(self._problem.family, "link", None)
         links = {"logit": families.links.Logit(), "probit": families.links.Probit()}

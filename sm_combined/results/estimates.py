@@ -12,6 +12,7 @@ import pandas as pd
 from sm_combined.arrays import Floats
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.inference.effects import predicted_effects
+from sm_combined.results import files
 from sm_combined.results.tables import (
     covariance_tables,
     link_scale_params,
@@ -21,6 +22,20 @@ from sm_combined.results.wald import WaldResults
 
 class Estimates(WaldResults):
     """Labelled views of the parameters."""
+
+    def save(self, fname: Any, remove_data: bool = False) -> None:
+        """Pickle the fit with its data. If that fails, an earlier file is left as it was.
+
+        Parameters
+        ----------
+        fname : str, Path or file
+            Where to write.
+        remove_data : bool
+            Must be false: see `remove_data`.
+        """
+        if remove_data:
+            self.remove_data()
+        files.save(self, fname, self.model._inputs.get("eval_env", {}))
 
     def _fixed(self, values: Floats) -> Any:
         names, values = self._fit.design.exog_names, values[: self.k_fe].copy()

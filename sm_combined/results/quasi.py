@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import cached_property
-from operator import methodcaller
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
 from scipy import special
-from statsmodels.iolib.smpickle import save_pickle
+from statsmodels.iolib.smpickle import load_pickle
 
 from sm_combined.design.design import Design, NewData
 from sm_combined.design.formula import factors_of
@@ -19,6 +18,7 @@ from sm_combined.estimation.fit import Fit, Reporting
 from sm_combined.estimation.methods import MOST_STEPS, estimate
 from sm_combined.estimation.points import Rule
 from sm_combined.inference.dropping import droppable
+from sm_combined.results import files
 from sm_combined.results.prediction import on_all_rows
 from sm_combined.results.summary import coefficient_panel
 from sm_combined.results.tables import ratio_table, wald_table
@@ -80,13 +80,41 @@ class QuasiResults:
             )
         return getattr(self._as_combined if name in _STATEMENTS else self.glm, name)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        # The optimum is unique and quick to find, so the data and the options are the whole fit.
-        return methodcaller("fit", self._scale), (self._source,)
+    def save(self, fname: Any, remove_data: bool = False) -> None:
+        """Pickle the fit with its data. If that fails, an earlier file is left as it was.
 
-    def save(self, fname: Any) -> None:
-        """Pickle the fit, with its data, to a path or an open file."""
-        save_pickle(self, fname)
+        Parameters
+        ----------
+        fname : str, Path or file
+            Where to write.
+        remove_data : bool
+            Must be false: see `remove_data`.
+        """
+        if remove_data:
+            self.remove_data()
+        files.save(self, fname, self._source._model._inputs["eval_env"])
+
+    @classmethod
+    def load(cls, fname: Any) -> QuasiResults:
+        """Open a saved fit. As with any pickle, load only files that you trust.
+
+        Parameters
+        ----------
+        fname : str, Path or file
+            What `save` wrote.
+
+        Returns
+        -------
+        QuasiResults
+        """
+        return load_pickle(fname)
+
+    def remove_data(self) -> NoReturn:
+        """Not available: the tests of terms and the predictions are computed from the data."""
+        raise NotImplementedError(
+            "A quasi fit computes its tests and predictions from its data, so they cannot be "
+            "removed. It keeps only the columns in use. To share only results, save the tables."
+        )
 
     def fixed_effects(self, alpha: float = 0.05) -> pd.DataFrame:
         """The table of coefficients, with t on the residual degrees of freedom unless scale is 1.

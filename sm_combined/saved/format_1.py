@@ -1,0 +1,97 @@
+"""The reader of format 1, which release 0.1.0 wrote. The files in ``tests/saved`` hold it fixed.
+
+That format covered models, fits and classifications. Other objects were pickled under their own
+modules, with their attributes, so those names have to stay: `Bootstrap`, `Comparison`,
+`CovarianceComparison`, `Diagnostics`, `Pedigree`, `Prediction`, `Profile`, `QuasiGLM` and
+`Trajectory`.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Mapping
+from typing import Any
+
+import pandas as pd
+
+from sm_combined.clustering import WardMLMResults
+from sm_combined.clustering.mixture import Maximum, Mixture, Normals
+from sm_combined.clustering.search import Method
+from sm_combined.covariance.pedigree import Pedigree
+from sm_combined.saved.checks import Mismatch
+from sm_combined.saved.classifications import read_choice, rebuild_collection
+from sm_combined.saved.fits import rebuild_fit
+from sm_combined.saved.models import build_model
+
+_RELEASE = "0.1.0"
+_ESTIMATION = ("method", "fixed_points", "nobound", "residual_scale", "criterion", "expansion")
+
+
+def migrate_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments with which today's constructor builds the model that release 0.1.0 built.
+
+    When a constructor comes to refuse what it took then, or to read it differently, translate the
+    old arguments here. Pedigrees among them have been built already, in `_unpack`.
+    """
+    return inputs
+
+
+def read(saved: Mapping[str, Any]) -> Any:
+    """The model, fit, collection or classification that was saved."""
+    try:
+        return _read_model(saved) if "class" in saved else _read_collection(saved)
+    except Mismatch as mismatch:
+        raise mismatch.explained(_RELEASE) from None
+
+
+def _read_model(saved: Mapping[str, Any]) -> Any:
+    model = build_model(saved["class"], migrate_inputs(_unpack(saved["inputs"])))
+    if "fit" not in saved:
+        return model
+    results = model._results(rebuild_fit(model, _as_record(saved["fit"])), saved["fit"]["use_t"])
+    return results.model if saved.get("model_only") else results
+
+
+def _as_record(fit: Mapping[str, Any]) -> dict[str, Any]:
+    """A fit in the terms of `describe_fit`. The earliest files lack a covariance and options."""
+    return {
+        **fit,
+        "estimation": {name: fit[name] for name in _ESTIMATION},
+        "objective": fit["llf"],
+        "reporting": fit.get("reporting", {}),
+        "cache": {"version": 1, "point": fit["point"], "covariance": fit.get("covariance")},
+    }
+
+
+def _read_collection(saved: Mapping[str, Any]) -> Any:
+    model = rebuild_collection({"inputs": _unpack(saved["inputs"]), "tree": saved["tree"]})
+    if "maximum" not in saved:
+        return model
+    fields = saved["maximum"]["mixture"]
+    mixture = Mixture(**fields | {"normals": Normals(**fields["normals"])})
+    maximum = Maximum(**saved["maximum"] | {"mixture": mixture})
+    return WardMLMResults(model, maximum, Method(**saved["method"]), read_choice(saved["choice"]))
+
+
+def _unpack(packed: Any) -> Any:
+    """The pandas objects, pedigrees and modules that tagged tuples stand for."""
+    match packed:
+        case "dict", items:
+            return {name: _unpack(item) for name, item in items.items()}
+        case "frame", columns, index:
+            return pd.DataFrame({name: _unpack(column) for name, column in columns}, _unpack(index))
+        case "pedigree", frame, unknown:
+            return Pedigree(_unpack(frame), unknown=unknown)
+        case "series", values, index, name:
+            return pd.Series(_unpack(values), _unpack(index), name=name)
+        case "range", start, stop, step, name:
+            return pd.RangeIndex(start, stop, step, name=name)
+        case "index", [level], [name]:
+            return pd.Index(_unpack(level), name=name, tupleize_cols=False)
+        case "index", levels, names:
+            return pd.MultiIndex.from_arrays([_unpack(level) for level in levels], names=names)
+        case "categorical", codes, categories, ordered:
+            return pd.Categorical.from_codes(codes, _unpack(categories), ordered)
+        case "module", name:
+            return importlib.import_module(name)
+    return packed[1]
