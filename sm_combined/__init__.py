@@ -1,6 +1,7 @@
 """Combined models for counts, times and proportions, and their heritability, on statsmodels."""
 
 from sm_combined import closed_form, clustering, datasets
+from sm_combined import saved as saved  # registers the saved form of each class with pickle
 from sm_combined.covariance.genomic import genomic_matrix
 from sm_combined.covariance.pedigree import Pedigree
 from sm_combined.errors import (

@@ -283,6 +283,12 @@ class Pedigree(Relationship):
         }
         return pd.DataFrame(columns, dtype=object)
 
+    def __copy__(self) -> Pedigree:
+        # Without this, a copy would go by way of the saved form, and read the whole table again.
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
     def __repr__(self) -> str:
         founders, inbreeding = (self.parents < 0).all(axis=1).sum(), self._coefficients[0].mean()
         size = len(self.labels)

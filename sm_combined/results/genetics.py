@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -86,8 +85,8 @@ class Genetics(Forecasts):
             cells=scope.cells,
         )
         ci = self._limits_by(call)
-        recipe = methodcaller(name, **{key: value for key, value in call.items() if key != "self"})
-        return Ratio(name, source, ci, (recipe, (self,)), scope.labels, scope.names)
+        recipe = (self, {key: value for key, value in call.items() if key != "self"})
+        return Ratio(name, source, ci, recipe, scope.labels, scope.names)
 
     def heritability(
         self,

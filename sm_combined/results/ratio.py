@@ -142,9 +142,6 @@ class Ratio:
         extremes = dict(zip(("min", "max"), self.range, strict=True))
         return pd.DataFrame(columns | extremes, index=[self.definition])
 
-    def __reduce__(self) -> Any:
-        return self._recipe  # the fit, which knows how to be saved, and the call that gave this
-
     def __float__(self) -> float:
         if self._estimate.size > 1:
             raise TypeError(

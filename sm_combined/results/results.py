@@ -324,5 +324,9 @@ class CombinedResultsWrapper(LikelihoodResultsWrapper):
     def __reduce__(self) -> tuple[Any, ...]:
         return self._results.__reduce__()
 
+    def save(self, fname: Any, remove_data: bool = False) -> None:
+        """As `CombinedResults.save`. statsmodels' wrapper would empty the file before it failed."""
+        self._results.save(fname, remove_data)
+
 
 populate_wrapper(CombinedResultsWrapper, CombinedResults)
