@@ -61,12 +61,16 @@ class SparseLikelihood(Likelihood):
         """The relative step of a difference, which has to stand above the gradient's rounding."""
         return self._relative_step
 
+    def _units(self, params: Floats) -> Floats:
+        """A typical size of each parameter."""
+        return np.full(params.size, self.setting.unit)
+
     def _difference(
         self, base: Evaluation, points: int, columns: range, known: Floats
     ) -> Evaluation | None:
         """Replace these rows and columns of the Hessian. ``known`` sets the steps' scales."""
         hessian, params = base.hessian.copy(), base.params
-        sizes = np.maximum(abs(params), 0.1 * self.setting.unit)
+        sizes = np.maximum(abs(params), 0.1 * self._units(params))
         for term, at in zip(self.setting.design.terms, self.setting.term_slices, strict=True):
             if term.is_by_occasion:  # most entries of a process have no unit
                 least = 0.2 * term.covariance.step_scales(self.setting.unit)
