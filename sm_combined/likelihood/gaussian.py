@@ -12,6 +12,7 @@ the average information is ``f_r' P f_s / 2`` with ``f_r = V_r V^-1 e``.
 from __future__ import annotations
 
 from abc import abstractmethod
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -20,11 +21,15 @@ from scipy import sparse
 from sm_combined.arrays import Floats
 from sm_combined.families.base import Shapes
 from sm_combined.likelihood.base import Detail, Evaluation, Posterior, Setting, TermPosterior
-from sm_combined.likelihood.henderson import Equations, Slopes, UniformEquations
+from sm_combined.likelihood.henderson import Equations, Slopes, StiffEquations, UniformEquations
 from sm_combined.likelihood.sparse import SparseLikelihood
 from sm_combined.likelihood.system import Curvature, MixedSystem
 
 _MANY_COEFFICIENTS = 12
+# Below this share of the total, a residual variance costs the plain equations four digits.
+_STIFF_SHARE = 1e-4
+# A central difference over this share of a standard error is right to about its square.
+_CENTRAL_STEP = 1e-2
 
 
 class GaussianLikelihood(SparseLikelihood):
@@ -87,7 +92,7 @@ class GaussianLikelihood(SparseLikelihood):
         return weights
 
     def _gradient(self, equations: Equations, slopes: Slopes) -> Floats:
-        return np.concatenate([self.x @ equations.of_errors.scaled, equations.chain(slopes)])
+        return np.concatenate([equations.fixed_scores(), equations.chain(slopes)])
 
     def _solve(
         self, params: Floats, points: int, derivatives: bool, near: Evaluation | None
@@ -161,6 +166,46 @@ class EstimatedResiduals(GaussianLikelihood):
         nearness = self._floors / np.maximum(params[self.setting.shape_slice], self._floors)
         return max(super()._step(params), 1e-3 * float(np.sqrt(nearness.max())))
 
+    def _units(self, params: Floats) -> Floats:
+        units = super()._units(params)
+        units[self.setting.shape_slice] = 1.0 if self._is_linked else self.setting.unit**2
+        return units
+
+    def _is_stiff(self, variances: Floats) -> bool:
+        return bool(variances.min() < _STIFF_SHARE * self.setting.unit**2)
+
+    def _difference(
+        self, base: Evaluation, points: int, columns: range, known: Floats
+    ) -> Evaluation | None:
+        shapes = base.params[self.setting.shape_slice]
+        # At a floor the likelihood has a kink, which a long step would cross.
+        is_off_floor = np.all(shapes > 2 * self._floors)
+        is_diagonal = len(self.kept) == len(self.setting.design.terms)
+        found = None
+        if is_off_floor and is_diagonal and self._is_stiff(self._residuals(shapes)[0]):
+            found = self._central_difference(base, points, columns)
+        return found or super()._difference(base, points, columns, known)
+
+    def _central_difference(
+        self, base: Evaluation, points: int, columns: range
+    ) -> Evaluation | None:
+        """The exact Hessian, by steps long enough to stand above a stiff gradient's noise."""
+        hessian = base.hessian.copy()
+        errors = 1 / np.sqrt(abs(hessian.diagonal()) + np.finfo(float).tiny)
+        sizes = np.maximum(abs(base.params), 0.1 * self._units(base.params))
+        if not self._is_linked:  # a step must leave a variance positive, however small that is
+            sizes[self.setting.shape_slice] = base.params[self.setting.shape_slice]
+        for j in columns:
+            step = np.zeros(base.params.size)
+            step[j] = _CENTRAL_STEP * min(errors[j], sizes[j])
+            above = self._gradient_beside(base, base.params + step, points)
+            below = self._gradient_beside(base, base.params - step, points)
+            if above is None or below is None:
+                return None
+            hessian[:, j] = (above - below) / (2 * step[j])
+        hessian[columns.start :, : columns.start] = hessian[: columns.start, columns.start :].T
+        return replace(base, hessian=(hessian + hessian.T) / 2)
+
     def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
         linear = np.dot(shapes, self._columns)
         if not self._is_linked:
@@ -182,10 +227,11 @@ class EstimatedResiduals(GaussianLikelihood):
 
     def equations(self, params: Floats) -> Equations | None:
         found = super().equations(params)
-        if found is None or self.setting.design.submodels or len(self.x) < _MANY_COEFFICIENTS:
-            return found
-        # Its differences lose the digits of a residual variance that is near zero.
-        if found.weights[0] * self.setting.unit**2 > 1e4:
+        if found is None:
+            return None
+        if self._is_stiff(1 / found.weights):
+            return StiffEquations(**vars(found))
+        if self.setting.design.submodels or len(self.x) < _MANY_COEFFICIENTS:
             return found
         gram, sums = self._design_products
         return UniformEquations(**vars(found), gram=gram, sums=sums)

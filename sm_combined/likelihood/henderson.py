@@ -120,8 +120,12 @@ class Equations:
         """For each ``a = V^-1 y`` of a stack, the derivatives of ``a' V a`` with a held still."""
         return Slopes(solved.scaled**2 @ self.residual_moves.T, self._term_forms(solved.u))
 
+    def _level_sums(self, solved: Solved) -> Floats:
+        """``Z' V^-1 y``."""
+        return self.system.to_effects(solved.scaled)
+
     def _cross_in_system(self, solved: Solved, moves: list[Floats]) -> list[Floats]:
-        pulled = self.system.split(self.system.to_effects(solved.scaled))
+        pulled = self.system.split(self._level_sums(solved))
         return [
             np.array([np.tensordot(left @ move, right, ((1, 2), (1, 2))) for move in own])
             for left, right, own in zip(self._related(solved), pulled, moves, strict=True)
@@ -154,10 +158,20 @@ class Equations:
 
     def projected_products(self, working: Floats) -> tuple[Floats, Floats]:
         """``F' P F / 2`` and ``X' V^-1 F``; P is ``V^-1`` with the fixed effects taken out."""
-        scaled = self.solve(working).scaled
-        mixed = self.x @ scaled.T
+        if not len(working):  # as Kenward and Roger's are, in a model without fixed effects
+            return np.empty((0, 0)), np.empty((len(self.x), 0))
+        products, mixed = self._products(working)
         absorbed = self.covariance_root @ mixed
-        return (working @ scaled.T - absorbed.T @ absorbed) / 2, mixed
+        return (products - absorbed.T @ absorbed) / 2, mixed
+
+    def _products(self, working: Floats) -> tuple[Floats, Floats]:
+        """``F' V^-1 F`` and ``X' V^-1 F``."""
+        scaled = self.solve(working).scaled
+        return working @ scaled.T, self.x @ scaled.T
+
+    def fixed_scores(self) -> Floats:
+        """``X' V^-1 e``, the derivatives of `log_likelihood` in the fixed effects."""
+        return self.x @ self.of_errors.scaled
 
     def average_information(self) -> tuple[Floats, Floats]:
         """`projected_products` of the errors' working vectors."""
@@ -198,6 +212,39 @@ class Equations:
         parts = zip(forms, self.curvature.half_log_slopes(), self._inverses, strict=True)
         halves = [(form - slope @ inverse) / 4 for form, slope, inverse in parts]
         return [half + half.T for half in halves]
+
+
+@dataclass(frozen=True)
+class StiffEquations(Equations):
+    """Where a residual variance is a tiny share of the total, and ``y - A u`` is mostly rounding.
+
+    A sum of ``V^-1 y`` over rows then loses a digit for each that the variance falls. So products
+    are taken as ``x' V^-1 y = (V^-1 x)' R (V^-1 y) + u_x' Q u_y``, whose parts do not cancel.
+    """
+
+    def _inner(self, left: Solved, right: Solved) -> Floats:
+        """``x' V^-1 y`` for each x of the left stack and each y of the right."""
+        system = self.system
+        signed = system.transform(left.u, [np.diag(sign) for sign in self.curvature.signs])
+        in_rows = left.scaled @ (right.scaled / self.weights).T
+        return in_rows + signed @ system.prior_times(right.u).T
+
+    @cached_property
+    def information(self) -> Floats:
+        if not len(self.x):
+            return np.empty((0, 0))
+        product = self._inner(self.of_design, self.of_design)
+        return (product + product.T) / 2
+
+    def _products(self, working: Floats) -> tuple[Floats, Floats]:
+        solved = self.solve(working)
+        return self._inner(solved, solved), self._inner(self.of_design, solved)
+
+    def fixed_scores(self) -> Floats:
+        return self._inner(self.of_design, self.of_errors)
+
+    def _level_sums(self, solved: Solved) -> Floats:
+        return self.system.prior_times(self.system.transform(solved.u, self._inverses))
 
 
 @dataclass(frozen=True)
