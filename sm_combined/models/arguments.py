@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import sys
 from collections import ChainMap
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
+import pandas as pd
 
 from sm_combined.design.formula_input import FormulaInput, gather, with_groups
 from sm_combined.errors import choose
@@ -15,6 +19,8 @@ from sm_combined.families.counts import Poisson
 from sm_combined.families.gaussian import Gaussian
 from sm_combined.families.links import LINKS
 from sm_combined.families.proportions import Binomial
+
+_CONTAINERS = (list, dict, set, np.ndarray, pd.Series, pd.DataFrame)
 
 
 def callers_names(eval_env: Any) -> Mapping[str, Any]:
@@ -85,4 +91,9 @@ def formula_source(inputs: dict[str, Any], missing: str) -> FormulaInput:
         missing,
         {name: inputs[name] for name in ("dispersion", "inflation") if name in inputs},
     )
-    return replace(source, engine=inputs.get("engine", source.engine))
+    # Copies, so that changing a list after the fit changes neither predictions nor a saved file.
+    context = {
+        name: copy.copy(value) if isinstance(value, _CONTAINERS) else value
+        for name, value in source.context.items()
+    }
+    return replace(source, engine=inputs.get("engine", source.engine), context=context)
