@@ -57,10 +57,17 @@ def in_batches(
     workers = joblib.effective_n_jobs(n_jobs)
     count = max(workers * _BATCHES_PER_WORKER, len(items) // _LARGEST_BATCH)
     ends = np.linspace(0, len(items), min(count, len(items)) + 1).astype(int)
+    backend, _ = joblib.parallel.get_active_backend()
+    return_as = "generator"
+    if not backend.supports_return_generator:
+        # joblib's "multiprocessing" gives all its results at once. It also sends work by plain
+        # pickle, which takes neither the modules nor the local functions that a formula can use.
+        return_as = "list"
+        work = joblib.wrap_non_picklable_objects(work, keep_wrapper=False)
     tasks = (joblib.delayed(work)(items[a:b]) for a, b in pairwise(ends))
     found: list[T] = []
     with tqdm(total=len(items), desc=title, delay=_PATIENCE, disable=not progress) as bar:
-        for batch in joblib.Parallel(n_jobs, return_as="generator", batch_size=1)(tasks):
+        for batch in joblib.Parallel(n_jobs, return_as=return_as, batch_size=1)(tasks):
             found += batch
             bar.update(len(batch))
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,6 +29,9 @@ from sm_combined.parallel import in_batches
 _PLACE = "{trait}"
 _RATIO_COLUMNS = ("heritability", "se(heritability)", "lower", "upper")
 _COLUMNS = ("status", "reason", "nobs", "llf", "aic", "definition", *_RATIO_COLUMNS)
+# Warnings are caught for a whole process, so fits in its threads take turns. Otherwise one trait's
+# warning would be given as another's reason.
+_CATCHING_WARNINGS = threading.RLock()
 
 
 class _Builder:
@@ -48,7 +52,9 @@ class _Builder:
         parts = response_expressions(response, self._family)
         used = {part: variables_in([text], data) for part, text in parts.items()}
         series = {name: column_of(data, name) for names in used.values() for name in names}
-        if not series or any(column.dtype.kind not in "fiub" for column in series.values()):
+        is_numeric = all(column.dtype.kind in "fiub" for column in series.values())
+        # Rows in at= would be read with the trials of the trait that the design was built for.
+        if not series or not is_numeric or self._job.heritability.get("at") is not None:
             return self._afresh(formula)
         frame = Frame({name: as_numbers(s) for name, s in series.items()}, data.index, context)
         lacks = {name: pd.isna(column) for name, column in frame.columns.items()}
@@ -73,11 +79,13 @@ class _Builder:
             response=read_response(problem.family, values),
             response_name=as_written(response),
         )
-        # Only its estimates are read, so its record of the inputs need not follow.
+        # Workers build the model again from its inputs, so those must be this trait's too.
+        inputs = like._inputs | {
+            "formula": f"{left}~{like._inputs['formula'].partition('~')[2]}",
+            "data": like._inputs["data"].assign(**series),
+        }
         model = object.__new__(type(like))
-        model.__dict__.update(
-            like.__dict__, _problem=Problem(problem.family, design, problem.system)
-        )
+        model._set_up(Problem(problem.family, design, problem.system), inputs)
         return model
 
 
@@ -120,7 +128,7 @@ class _Job:
         for rows, formula in tasks:
             if rows is not last:
                 build, last = _Builder(self, self.data.iloc[rows]), rows
-            with warnings.catch_warnings(record=True) as caught:
+            with _CATCHING_WARNINGS, warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 try:
                     row = self._row(build(formula))
