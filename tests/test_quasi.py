@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 from numpy.testing import assert_allclose
 from scipy import special
 
@@ -95,3 +96,38 @@ def test_the_deviance_table_takes_main_effects_first():
     table = seeds("variety * extract + seeds").deviance_table().iloc[1:]
     prints_as(table["deviance"], "2.54421 56.48935 0.00113 6.40888")
     prints_as(table["F"], "1.286 28.560 0.001 3.240")
+
+
+def likelihood_figures(res):
+    figures = [res.llf, res.llnull, res.aic, res.bic_llf, res.llf_scaled()]
+    figures += [res.info_criteria("aic"), res.info_criteria("bic"), res.model.loglike(res.params)]
+    return [*figures, res.pseudo_rsquared("cs"), res.pseudo_rsquared("mcf")]
+
+
+def test_the_likelihood_is_that_of_statsmodels_two_column_response():
+    data, res = datasets.load_orobanche(), seeds("variety * extract", 1)
+    counts = np.column_stack([data.germinated, data.seeds - data.germinated])
+    theirs = sm.GLM(counts, res.model.exog, sm.families.Binomial()).fit(tol=1e-12)
+    for ours in (res, res.glm):
+        assert_allclose(likelihood_figures(ours), likelihood_figures(theirs))
+        assert_allclose(ours.bic, theirs.bic_llf)
+        assert "117.87" in str(ours.summary2())
+    assert_allclose(res.get_influence().cooks_distance[0], theirs.get_influence().cooks_distance[0])
+    # QAIC divides the binomial likelihood by a dispersion, so a quasi fit has it too.
+    quasi = seeds("variety * extract")
+    assert_allclose(quasi.info_criteria("qaic", scale=2), theirs.info_criteria("qaic", scale=2))
+
+
+def test_a_quasi_fit_has_no_figure_that_needs_a_likelihood(counts):
+    for res in (seeds("extract"), QuasiGLM("y ~ x", counts, "poisson").fit("deviance")):
+        for ours in (res, res.glm):
+            assert np.isnan([*likelihood_figures(ours), ours.bic, ours.bic_deviance]).all()
+            assert "Deviance" in str(ours.summary())
+
+
+def test_summary2_escapes_its_labels(counts):
+    res = QuasiGLM("y ~ f", counts.assign(f="<b>50%_" + counts.f), "poisson").fit()
+    report = res.summary2()
+    assert_allclose(report.tables[1]["Std.Err."], res.bse)
+    assert "<b>" not in report._repr_html_()
+    assert r"50\%\_b" in report.as_latex()

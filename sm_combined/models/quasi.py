@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from statsmodels.genmod import families
-from statsmodels.genmod.generalized_linear_model import GLM
 from statsmodels.tools.sm_exceptions import ConvergenceWarning, PerfectSeparationWarning
 
 from sm_combined.errors import DataError, FormulaError, choose
@@ -16,6 +15,7 @@ from sm_combined.estimation.convergence import diagnose_separation
 from sm_combined.models import storage
 from sm_combined.models.base import CombinedModel
 from sm_combined.models.counts import PoissonGammaNormal
+from sm_combined.models.glm import GLM, Binomial, Poisson
 from sm_combined.models.proportions import BinomialBetaNormal
 from sm_combined.results.quasi import QuasiResults
 
@@ -72,7 +72,7 @@ class QuasiGLM:
         self._model, self._problem = model, model._problem
         link = getattr(self._problem.family, "link", None)
         links = {"logit": families.links.Logit(), "probit": families.links.Probit()}
-        self._family = families.Binomial(links[link]) if link else families.Poisson()
+        self._family = Binomial(links[link]) if link else Poisson()
 
     def _glm(self, columns: np.ndarray) -> GLM:
         design = self._problem.design
@@ -115,10 +115,7 @@ class QuasiGLM:
         glm = _quietly(
             model, scale={"pearson": "X2", "deviance": "dev", 1: 1.0}[scale], use_t=not is_fixed
         )
-        # statsmodels weights the log-likelihood of a proportion, which is not the binomial one.
-        point = problem.coordinates.point_of(glm.params.to_numpy(), "The estimates")
-        llf = problem.values(point, 1).value
-        return QuasiResults(self, glm, scale, llf, failure)
+        return QuasiResults(self, glm, scale, failure)
 
 
 def _quietly(model: GLM, **options: Any) -> Any:

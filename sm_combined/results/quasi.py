@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 from statsmodels.iolib.smpickle import load_pickle
+from statsmodels.iolib.summary2 import summary_params
 
 from sm_combined.design.design import Design, NewData
 from sm_combined.design.formula import factors_of
@@ -22,7 +23,7 @@ from sm_combined.results import files
 from sm_combined.results.prediction import on_all_rows
 from sm_combined.results.summary import coefficient_panel
 from sm_combined.results.tables import ratio_table, wald_table
-from sm_combined.results.text import Panel, Report, number, probability
+from sm_combined.results.text import FrameReport, Panel, Report, number, probability
 
 # The GLM has a matrix and no formula, so its own tests of terms would be of single columns.
 _STATEMENTS = (
@@ -53,13 +54,12 @@ class QuasiResults:
         The dispersion that the standard errors use.
     converged, failure : bool, str or None
         Whether every estimate is finite and settled, and why not.
-    llf, aic, bic : float
-        NaN unless the scale is fixed at 1.
+    llf, llnull, aic, bic : float
+        Those of the binomial or Poisson likelihood. They are NaN unless the scale is 1, and so are
+        ``pseudo_rsquared()`` and the other figures that need a likelihood.
     """
 
-    def __init__(
-        self, source: Any, glm: Any, scale: str | float, llf: float, failure: str | None
-    ) -> None:
+    def __init__(self, source: Any, glm: Any, scale: str | float, failure: str | None) -> None:
         self.failure = failure or (None if glm.converged else "The iteration did not settle.")
         self.converged = self.failure is None
         self.glm, self._source, self._scale = glm, source, scale
@@ -67,8 +67,6 @@ class QuasiResults:
         self._kind, self._refit = "fixed" if scale == 1 else str(scale), source._deviance
         df = glm.df_resid or np.nan
         self.pearson_dispersion, self.deviance_dispersion = glm.pearson_chi2 / df, glm.deviance / df
-        self.llf, count = llf if scale == 1 else np.nan, len(glm.params)
-        self.aic, self.bic = 2 * (count - self.llf), count * np.log(glm.nobs) - 2 * self.llf
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "glm":
@@ -271,21 +269,33 @@ class QuasiResults:
         fit = replace(Fit.of(problem, optimum), reporting=Reporting(float(glm.df_resid) or None))
         return model._results(fit, glm.use_t)
 
-    def summary(self, alpha: float = 0.05) -> Report:
+    def summary(
+        self,
+        alpha: float = 0.05,
+        *,
+        yname: str | None = None,
+        xname: list[str] | None = None,
+        title: str | None = None,
+    ) -> Report:
         """The deviances, both dispersions and the coefficients.
 
         Parameters
         ----------
         alpha : float
             The test level of the limits.
+        yname, title : str, optional
+            To replace the name of the response and the title.
+        xname : list of str, optional
+            To replace the names of the coefficients.
 
         Returns
         -------
         statsmodels.iolib.summary.Summary
         """
         glm, design, is_fixed = self.glm, self._design, self._kind == "fixed"
+        response = yname or design.response_name
         rows = [
-            ["Dep. Variable:", design.response_name, " No. Observations:", str(len(design.index))],
+            ["Dep. Variable:", response, " No. Observations:", str(len(design.index))],
             ["Link:", type(glm.family.link).__name__, " Obs. not used:", str(design.n_dropped)],
             ["Deviance:", number(glm.deviance), " Df Residuals:", f"{glm.df_resid:.0f}"],
             ["Pearson dispersion:", number(self.pearson_dispersion), " Scale:", self._kind],
@@ -299,7 +309,33 @@ class QuasiResults:
         except NotEstimableError as reason:
             notes = [str(reason)]
         notes += [f"Not converged. {self.failure}"] * (not self.converged)
-        title = f"{'Quasi-' * (not is_fixed)}{type(glm.family).__name__} Model Results"
-        return Report(
-            title, [Panel(rows, "lrlr"), coefficient_panel(self.fixed_effects(alpha), alpha)], notes
-        )
+        prefix = "" if is_fixed else "Quasi-"
+        title = title or f"{prefix}{type(glm.family).__name__} Model Results"
+        fixed = self.fixed_effects(alpha)
+        if xname is not None:
+            fixed = fixed.set_axis(xname)
+        return Report(title, [Panel(rows, "lrlr"), coefficient_panel(fixed, alpha)], notes)
+
+    def summary2(
+        self,
+        yname: str | None = None,
+        xname: list[str] | None = None,
+        title: str | None = None,
+        alpha: float = 0.05,
+    ) -> FrameReport:
+        """Like `summary`, but its ``tables`` are DataFrames.
+
+        Parameters
+        ----------
+        yname, xname, title, alpha : optional
+            As in `summary`.
+
+        Returns
+        -------
+        statsmodels.iolib.summary2.Summary
+            The tables are the overview, and the coefficients as numbers.
+        """
+        table = summary_params(self.glm, alpha=alpha, use_t=self.glm.use_t)
+        if xname is not None:
+            table = table.set_axis(xname)
+        return FrameReport(self.summary(alpha, yname=yname, xname=xname, title=title), table)

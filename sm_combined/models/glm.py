@@ -1,0 +1,63 @@
+"""statsmodels' GLM classes, with the likelihood that a quasi fit has.
+
+statsmodels takes the trials of a proportion as a weight on a Bernoulli term, and divides a Poisson
+likelihood by the dispersion. Neither is a likelihood. Every figure that rests on one (``llf``,
+``llnull``, the criteria, the pseudo R-squared) comes from the family, so it is put right there.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from scipy import stats
+from statsmodels.genmod import families, generalized_linear_model
+
+from sm_combined.arrays import Floats
+
+
+class Binomial(families.Binomial):
+    """Proportions, whose variance weights are their trials."""
+
+    def loglike_obs(
+        self, endog: Floats, mu: Floats, var_weights: Any = 1.0, scale: float = 1.0
+    ) -> Floats:
+        """The binomial log-probability of each row; NaN at a dispersion other than 1."""
+        if scale != 1:
+            return np.full(np.shape(endog), np.nan)
+        return stats.binom.logpmf(np.rint(endog * var_weights), var_weights, mu)
+
+
+class Poisson(families.Poisson):
+    """Counts."""
+
+    def loglike_obs(
+        self, endog: Floats, mu: Floats, var_weights: Any = 1.0, scale: float = 1.0
+    ) -> Floats:
+        """The Poisson log-probability of each row; NaN at a dispersion other than 1."""
+        if scale != 1:
+            return np.full(np.shape(endog), np.nan)
+        return stats.poisson.logpmf(endog, mu)
+
+
+class GLMResults(generalized_linear_model.GLMResults):
+    """Results whose BIC needs a likelihood, in every version of statsmodels."""
+
+    @property
+    def bic(self) -> float:
+        """Schwarz's criterion, which statsmodels 0.14 would take from the deviance."""
+        return self.bic_llf
+
+    @property
+    def bic_deviance(self) -> float:
+        """The same up to a constant, from the deviance."""
+        return super().bic_deviance if self.scale == 1 else np.nan
+
+
+class GLM(generalized_linear_model.GLM):
+    """A GLM that gives those results."""
+
+    def fit(self, *arguments: Any, **options: Any) -> Any:
+        results = super().fit(*arguments, **options)
+        results._results.__class__ = GLMResults  # statsmodels has no hook for the class
+        return results
