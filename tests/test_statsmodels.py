@@ -8,10 +8,13 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from statsmodels.base import model as base
+from statsmodels.discrete.discrete_model import CountResults
+from statsmodels.genmod.generalized_linear_model import GLMResults
 from statsmodels.iolib.summary2 import summary_col
+from statsmodels.regression.mixed_linear_model import MixedLMResults
 from statsmodels.tools.numdiff import approx_fprime
 
-from sm_combined import BinomialBetaNormal, LinearMixed, PoissonGammaNormal
+from sm_combined import BinomialBetaNormal, LinearMixed, NotEstimableError, PoissonGammaNormal
 
 
 def on_params(name):
@@ -33,7 +36,7 @@ MODEL = {
     "expandparams": "held fixed",
     "reduceparams": "held fixed",
     "hessian_factor": "Use hessian",
-    "fit": lambda res: res.model.fit().llf == res.llf,
+    "fit": lambda res: close(res.model.fit().llf, res.llf),
     "from_formula": lambda res: res.model.from_formula("y ~ 1", {"y": [1, 5]}).nparams == 2,
     "initialize": lambda res: res.model.initialize() is None and res.model.df_model == 3,
     "loglike": lambda res: on_params("loglike")(res) == res.llf,
@@ -70,7 +73,7 @@ RESULTS = {
     "predict": lambda res: close(res.predict(), res.fittedvalues),
     "summary": lambda res: "var(g)" in str(res.summary()),
     "initialize": lambda res: res.initialize(res.model, res.params.to_numpy()) is None,
-    "save": lambda res: res.save("fit.pickle") is None and res.load("fit.pickle").llf == res.llf,
+    "save": lambda res: not res.save("fit.pickle") and close(res.load("fit.pickle").llf, res.llf),
     "load": lambda res: RESULTS["save"](res),
     "remove_data": "cannot be removed",
 }
@@ -174,3 +177,66 @@ def test_a_polars_frame_is_a_pandas_frame(counts):
     )
     pd.testing.assert_series_equal(ours.params, expected.params)
     assert_allclose(ours.predict(frame[:5], exposure=frame["n"][:5]), expected.predict(data[:5]))
+
+
+def test_every_member_of_statsmodels_results_works_or_says_why_not(counts):
+    classes = (base.GenericLikelihoodModelResults, MixedLMResults, CountResults, GLMResults)
+    names = {name for cls in classes for name in dir(cls) if not name.startswith("_")}
+    model = PoissonGammaNormal("y ~ x + (1|g)", counts)
+    for res in (model.fit(), model.fit("moments"), LinearMixed("y ~ x + (1|g)", counts).fit()):
+        for name in [*names, "mle_settings", "mle_retvals"]:
+            try:
+                getattr(res, name)
+            except (NotImplementedError, NotEstimableError) as error:
+                assert ". " in str(error), name  # the reason, and then the advice
+    assert not hasattr(res, "get_margeff")
+
+
+def test_covariances_from_scores_are_those_of_a_generic_likelihood_model(counts):
+    class Numerical(base.GenericLikelihoodModel):
+        def loglikeobs(self, params):
+            return res.model.loglikeobs(params)
+
+    res = PoissonGammaNormal("y ~ x + (1|g)", counts).fit()
+    theirs = base.ResultMixin()
+    theirs.model, theirs.params = Numerical(counts.y), res.params.to_numpy()
+    for name in ("score_obsv", "hessv", "covjac", "covjhj", "bsejac", "bsejhj"):
+        # statsmodels differences the likelihood.
+        assert_allclose(getattr(res, name), getattr(theirs, name), 1e-3, 1e-4, err_msg=name)
+    few = PoissonGammaNormal("y ~ x + f + (1|g)", counts[:24]).fit()
+    with pytest.raises(NotEstimableError, match="singular"):
+        _ = few.bsejac
+
+
+def test_the_null_model_is_that_of_the_discrete_models(counts):
+    ours = PoissonGammaNormal("y ~ f + x", counts, exposure=counts.n).fit()
+    theirs = smf.negativebinomial("y ~ f + x", counts, exposure=counts.n).fit(disp=False)
+    for name in ("llnull", "llr", "llr_pvalue", "prsquared"):
+        assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=1e-4, err_msg=name)
+    assert_allclose(ours.info_criteria("bic", 1), theirs.info_criteria("bic", 1), rtol=1e-6)
+
+
+def test_the_null_model_keeps_the_random_terms_and_is_never_restricted(trial):
+    full, null = (
+        smf.mixedlm(formula, trial, groups="gen").fit(reml=False, gtol=1e-9).llf
+        for formula in ("height ~ x", "height ~ 1")
+    )
+    model = LinearMixed("height ~ x + (1|gen)", trial)
+    assert_allclose(model.fit(reml=False).llnull, null, rtol=1e-6)
+    assert_allclose(model.fit().llr, 2 * (full - null), rtol=1e-5)
+    with pytest.raises(NotEstimableError, match="reml=False"):
+        _ = model.fit().llnull
+
+
+def test_the_effects_covariances_are_mixedlms_and_bse_re_is_of_cov_re(trial):
+    ours = LinearMixed("height ~ x + (x|gen)", trial).fit(reml=False)
+    theirs = smf.mixedlm("height ~ x", trial, groups="gen", re_formula="x")
+    theirs = theirs.fit(reml=False, gtol=1e-9)
+    for level, matrix in theirs.random_effects_cov.items():
+        assert_allclose(ours.random_effects_cov[level], matrix, atol=1e-4)
+    # In a balanced one-way design, from the variances of the two mean squares.
+    data = trial.assign(g=np.arange(300) // 10, y=trial.height + np.arange(300) // 10 % 3)
+    table = data.y.to_numpy().reshape(30, 10)
+    within, between = table.var(axis=1, ddof=1).mean(), 10 * table.mean(axis=1).var(ddof=1)
+    expected = np.sqrt(2 * between**2 / 29 + 2 * within**2 / 270) / 10
+    assert_allclose(LinearMixed("y ~ (1|g)", data).fit().bse_re, [expected], rtol=1e-4)

@@ -13,14 +13,14 @@ from sm_combined.arrays import Floats
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.inference.effects import predicted_effects
 from sm_combined.results import files
+from sm_combined.results.conventions import Conventions
 from sm_combined.results.tables import (
     covariance_tables,
     link_scale_params,
 )
-from sm_combined.results.wald import WaldResults
 
 
-class Estimates(WaldResults):
+class Estimates(Conventions):
     """Labelled views of the parameters."""
 
     def save(self, fname: Any, remove_data: bool = False) -> None:
@@ -50,6 +50,13 @@ class Estimates(WaldResults):
     def bse_fe(self) -> Any:
         """The standard errors of the fixed effects."""
         return self._fixed(self.bse)
+
+    @property
+    def bse_re(self) -> Any:
+        """The standard errors of the random terms' variances and covariances, as in ``params``."""
+        at = self._fit.coordinates.random
+        names = self._fit.coordinates.names[at]
+        return pd.Series(self.bse[at], index=names) if self.model._labelled else self.bse[at]
 
     def _by_row(self, values: Any) -> Any:
         return pd.Series(values, self._fit.design.index) if np.ndim(values) else float(values)
@@ -115,6 +122,22 @@ class Estimates(WaldResults):
         term, modes = self._fit.design.terms[position], predicted_effects(self._fit, position).modes
         effects = pd.Index(term.effects)
         return {key: pd.Series(row, effects) for key, row in zip(term.levels, modes, strict=True)}
+
+    @cached_property
+    def random_effects_cov(self) -> dict[Any, pd.DataFrame]:
+        """The covariance of each group's effects given the data and ``params``, as in ``MixedLM``.
+
+        The ``se`` of ``blups()`` adds the uncertainty of the parameters.
+        """
+        position = self._term(None, "random effects")
+        term = self._fit.design.terms[position]
+        whiten = term.covariance.whiten
+        matrices = whiten @ self._fit.posterior.terms[position].covariances @ whiten.T
+        varies = np.diag(self.cov_re) > 0  # without a variance, what is left is rounding
+        matrices = np.where(np.outer(varies, varies), matrices, 0.0)
+        effects = pd.Index(term.effects)
+        pairs = zip(term.levels, matrices, strict=True)
+        return {key: pd.DataFrame(matrix, effects, effects) for key, matrix in pairs}
 
     def _term(self, name: str | None, wanted: str) -> int:
         names = [term.name for term in self._fit.design.terms]
