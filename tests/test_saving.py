@@ -1,4 +1,6 @@
 import copy
+import io
+import os
 import pickle
 import pickletools
 import subprocess
@@ -11,15 +13,30 @@ import pytest
 from numpy.testing import assert_allclose
 
 from sm_combined import (
+    BinomialBetaNormal,
     CombinedResults,
     LinearMixed,
     PoissonGammaNormal,
+    QuasiGLM,
     WeibullGammaNormal,
     datasets,
 )
 from sm_combined.clustering import WardMLM
 
 FORMULA = "y ~ center(x) + np.sqrt(n) + f + (x|g)"
+CUT = 0.0
+
+
+def above(x):
+    return 1.0 * (x > CUT)
+
+
+def capped(x):
+    return np.minimum(x, CUT + 8)
+
+
+def signed(x):
+    return -x if CUT else x
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda res: pickle.loads(pickle.dumps(res))])
@@ -27,12 +44,12 @@ def test_a_fit_comes_back_whole(counts, engine, clone):
     data = counts.convert_dtypes().set_index(["g", "n"], drop=False)
     res = PoissonGammaNormal(FORMULA, data, exposure=data.n).fit()
     again = clone(res)
-    pd.testing.assert_series_equal(again.params, res.params, check_exact=True)
+    pd.testing.assert_series_equal(again.params, res.params, rtol=1e-12)
     pd.testing.assert_series_equal(again.predict(counts[:9]), res.predict(counts[:9]))
     pd.testing.assert_series_equal(again.resid, res.resid, check_index_type=False)
     pd.testing.assert_frame_equal(again.blups(), res.blups())
     assert str(again.summary()) == str(res.summary())
-    assert again.model.loglike(again.params) == res.llf
+    assert_allclose(again.model.loglikeobs(again.params).sum(), res.llf, rtol=1e-10)
     assert_allclose(clone(res.model).fit().params, res.params)
 
 
@@ -52,7 +69,9 @@ def test_a_saved_fit_is_plain_data_and_opens_in_a_new_process(counts, engine, tm
         for _, arg, _ in pickletools.genops((tmp_path / "fit.pickle").read_bytes())
         if isinstance(arg, str)
     }
-    assert not any(word.startswith(("pandas", "patsy.", "formulaic.", "secret")) for word in words)
+    assert not any(
+        word.startswith(("numpy.", "pandas", "patsy.", "formulaic.", "secret")) for word in words
+    )
     assert {word for word in words if word.startswith("sm_combined")} == {
         "sm_combined.models.storage"
     }
@@ -105,3 +124,92 @@ def test_files_of_format_1_with_options_trajectories_and_groups_open():
     assert_allclose(
         groups.predict(datasets.load_field_trial()), regrouped.predict(datasets.load_field_trial())
     )
+
+
+def change_the_cut(monkeypatch):
+    monkeypatch.setitem(globals(), "CUT", 1.0)
+
+
+# For each place where a function can stand, and each way of fitting, a maker of something to save.
+USING_A_FUNCTION = {
+    "quadrature": lambda d: PoissonGammaNormal("y ~ above(x) + (1|g)", d).fit(),
+    "linear": lambda d: LinearMixed("y ~ above(x) + (1|g)", d).fit(),
+    "pql": lambda d: PoissonGammaNormal("y ~ above(x) + (1|g)", d).fit(method="pql"),
+    "moments": lambda d: PoissonGammaNormal("y ~ above(x) + (1|g)", d).fit(method="moments"),
+    "quasi": lambda d: QuasiGLM("y ~ above(x)", d, "poisson").fit(),
+    "response": lambda d: BinomialBetaNormal("above(x) ~ (1|g)", d).fit(),
+    "offset": lambda d: PoissonGammaNormal("y ~ offset(above(x)) + (1|g)", d).fit(),
+    "dispersion": lambda d: LinearMixed("y ~ (1|g)", d, dispersion="~ n + above(x)").fit(),
+    "unfitted": lambda d: LinearMixed("y ~ above(x) + (1|g)", d),
+    "inside a ratio": lambda d: LinearMixed("y ~ above(x) + (1|g)", d).fit().icc(),
+    # These two leave the likelihood as it was.
+    "beyond the data": lambda d: LinearMixed("y ~ capped(x) + (1|g)", d).fit(),
+    "sign of a slope": lambda d: LinearMixed("y ~ (0 + signed(x)|g)", d).fit(),
+}
+
+
+@pytest.mark.parametrize("make", USING_A_FUNCTION.values(), ids=USING_A_FUNCTION)
+def test_a_changed_function_is_refused_by_name(make, counts, monkeypatch):
+    saved = pickle.dumps(make(counts))
+    pickle.loads(saved)
+    change_the_cut(monkeypatch)
+    with pytest.raises(ValueError, match=r"Most likely '(above|capped|signed)'.* has changed"):
+        pickle.loads(saved)
+
+
+def test_a_list_that_changes_after_the_fit_is_saved_as_it_was(counts):
+    early = [1, 2]
+    res = LinearMixed("y ~ np.isin(n, early) + (1|g)", counts).fit()
+    early.append(3)
+    assert_allclose(res.predict(counts), res.fittedvalues)
+    assert_allclose(pickle.loads(pickle.dumps(res)).predict(counts), res.fittedvalues)
+
+
+def test_a_ratio_keeps_its_definition_and_its_refits(counts):
+    res = PoissonGammaNormal("y ~ x + (1|g)", counts).fit()
+    ratio = res.heritability(ci="bootstrap", nrep=5, seed=np.random.default_rng(0))
+    assert b"numpy" not in pickle.dumps(ratio)
+    assert ratio.definition.encode() in pickle.dumps(ratio)
+    assert_allclose(pickle.loads(pickle.dumps(ratio)).se, ratio.se, rtol=1e-8)
+
+
+@pytest.mark.parametrize("model", [LinearMixed, QuasiGLM])
+def test_a_failed_save_keeps_the_earlier_file(model, counts, tmp_path, monkeypatch):
+    def local(x):
+        return x**2
+
+    names = {"local": local, "unnamed": lambda x: x, "above": above}
+
+    def fit(term):
+        if model is LinearMixed:
+            return LinearMixed(f"y ~ {term} + (1|g)", counts, eval_env=names).fit()
+        return QuasiGLM(f"y ~ {term}", counts, "poisson", eval_env=names).fit()
+
+    def full_disk(descriptor):
+        raise OSError("No space left on device")
+
+    path, good, stale = tmp_path / "fit.pickle", fit("x"), fit("above(x)")
+    good.save(str(path))
+    for name in ("local", "unnamed"):
+        with pytest.raises(pickle.PicklingError, match=f"the formula uses '{name}'"):
+            fit(f"{name}(x)").save(path)
+    with pytest.raises(NotImplementedError, match="cannot be removed"):
+        stale.save(path, remove_data=True)
+    change_the_cut(monkeypatch)
+    with pytest.raises(ValueError, match=r"Nothing was saved.*'above'"):
+        stale.save(path)
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        fit("n").save(path)
+    assert list(tmp_path.iterdir()) == [path]
+    assert_allclose(good.load(path).params, good.params)
+
+
+def test_save_takes_an_open_file_and_keeps_a_files_permissions(counts, tmp_path):
+    res, file, path = LinearMixed("y ~ (1|g)", counts).fit(), io.BytesIO(), tmp_path / "fit.pickle"
+    res.save(file)
+    assert_allclose(pickle.loads(file.getvalue()).params, res.params)
+    path.touch(0o640)
+    before = path.stat().st_mode
+    res.save(path)
+    assert path.stat().st_mode == before

@@ -147,7 +147,9 @@ def _unpack_tagged(packed: tuple[Any, ...]) -> Any:
         case "masked", data, mask:
             return np.ma.MaskedArray(unpack(data), unpack(mask))
         case "records", fields:
-            return np.rec.fromarrays(list(unpack(fields).values()), names=list(fields))
+            columns = unpack(fields)
+            dtype = [(name, column.dtype) for name, column in columns.items()]
+            return np.rec.fromarrays(columns.values(), dtype)
         case "frame", columns, index, names:
             frame = pd.DataFrame(dict(enumerate(unpack(columns))), unpack(index))
             return frame.set_axis(unpack(names), axis=1)
