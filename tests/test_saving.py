@@ -25,6 +25,9 @@ from sm_combined.clustering import WardMLM
 
 FORMULA = "y ~ center(x) + np.sqrt(n) + f + (x|g)"
 CUT = 0.0
+written_under_numpy_2 = pytest.mark.skipif(
+    np.__version__.startswith("1."), reason="Format 1 names the modules of the NumPy that wrote it"
+)
 
 
 def above(x):
@@ -81,6 +84,7 @@ def test_a_saved_fit_is_plain_data_and_opens_in_a_new_process(counts, engine, tm
     assert_allclose(float(output), res.predict(row)[0])
 
 
+@written_under_numpy_2
 def test_a_file_of_format_1_opens():
     # Never regenerate this file: it stands for those that users have saved.
     res = CombinedResults.load(Path(__file__).parent / "saved" / "format_1.pickle")
@@ -109,6 +113,7 @@ def fits_with_options():
     return [counts.fit(cov_type="sandwich", df="between-within"), visits.fit(df="kr"), groups.fit()]
 
 
+@written_under_numpy_2
 def test_files_of_format_1_with_options_trajectories_and_groups_open():
     # Never regenerate this file either.
     saved = (Path(__file__).parent / "saved" / "format_1_options.pickle").read_bytes()
