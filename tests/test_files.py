@@ -196,10 +196,6 @@ def test_blank_rows_are_no_accessions():
 def test_headers_with_a_micro_sign_or_a_line_break(name, engine):
     data = read(csv(table().rename(columns={"dose (mg)": name})))
     formula = f"`no. of pods` ~ `{name}` + Région + (1|`line name`)"
-    if engine == "formulaic" and "\n" in name:  # it cannot look up such a name
-        with pytest.raises(FormulaError, match="dose"):
-            LinearMixed(formula, data)
-        return
     res = LinearMixed(formula, data).fit()
     assert_allclose(res.llf, MODELS["linear"](table()))
     assert res.covtest("`line name`").df.item() == 1

@@ -61,3 +61,11 @@ def test_sad(weeks):
     )
     assert_is_the_maximum(res, llf)
     assert list(res.trajectory().times) == list(SCORED)
+
+
+def test_ar1_is_nested_in_a_character_process(weeks):
+    small, large = (
+        LinearMixed(f"y ~ 1 + {term}(week|g)", weeks, residual=False).fit()
+        for term in ("ar1", "cp")
+    )
+    assert list(large.compare(small).tests.df) == [1]

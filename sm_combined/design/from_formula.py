@@ -39,6 +39,7 @@ from sm_combined.design.frame import (
     unknown_column,
 )
 from sm_combined.design.matrices import Encoding, encode
+from sm_combined.design.parents import refuse_unknown_parents
 from sm_combined.design.r_syntax import canonical
 from sm_combined.design.response import (
     Parts,
@@ -237,6 +238,7 @@ def formula_design(source: FormulaInput, family: Family, relationships: Any) -> 
         frame = Frame(columns, data.index, source.context).keep(complete)
         values = {name: part[~empty] for name, part in values.items()}
     groups = {name: labels[complete] for name, labels in groups.items()}
+    refuse_unknown_parents(groups, related)
 
     response = read_response(family, Parts(values, parts, frame.index))
     in_fixed = {name: frame.columns[name] for name in variables_in([formula.fixed], roles)}

@@ -26,6 +26,7 @@ EXACT_TIMES = (
     "random effects can fit the times exactly, as when all times are equal, or in a small sample "
     "with one record to an individual. Simplify the model, or add data."
 )
+_NOR_THE_REST = "Those did not converge either."
 # A shape beyond this describes the rounding of the times, not their spread.
 ROUNDING_SHAPE = 1e9
 
@@ -116,14 +117,14 @@ def diagnose(problem: Problem, peak: Peak, out_of_steps: bool) -> str | None:
     reason = _diagnose_finite(problem, peak, out_of_steps)
     if problem.separation is None:
         return reason
-    return " ".join(filter(None, [diagnose_separation(problem), reason]))
+    return diagnose_separation(problem) + ("" if reason is None else f" {_NOR_THE_REST} {reason}")
 
 
 def is_usable(problem: Problem, failure: str | None) -> bool:
     """Whether a fit is at a maximum in all but the coefficients that separation makes infinite."""
     if failure is None:
         return True
-    return problem.separation is not None and failure == diagnose_separation(problem)
+    return problem.separation is not None and _NOR_THE_REST not in failure
 
 
 def _diagnose_finite(problem: Problem, peak: Peak, out_of_steps: bool) -> str | None:

@@ -112,9 +112,11 @@ def _in_process(small: RandomTerm | None, large: RandomTerm, order: Ints) -> int
         return None
     inner, gaps = small.axis.structure, np.diff(large.axis.knots)
     if (inner.kind, outer.kind) == ("ar1", "cp") and not large.is_off_knots:
-        return 0 if np.allclose(gaps, gaps[0]) and not inner.heterogeneous else None
+        steps = gaps / small.axis.lags
+        return 0 if np.allclose(steps, steps[0]) and not inner.heterogeneous else None
     is_within = (
         inner.kind == outer.kind
+        and (small.axis.is_continuous or np.array_equal(small.axis.lags, large.axis.lags))
         and inner.degree <= outer.degree
         and inner.order <= outer.order
         and inner.heterogeneous <= outer.heterogeneous

@@ -89,6 +89,9 @@ class Comparison:
         The fits that were redone so that all share an integration rule, or maximum likelihood.
     """
 
+    #: The REML fits that were redone by maximum likelihood, as they were given.
+    _restricted: dict[str, Any] = {}  # noqa: RUF012
+
     def __init__(self, results: Mapping[str, Any]) -> None:
         self.results = dict(results)
         self._orders = {
@@ -96,7 +99,6 @@ class Comparison:
             for a, b in permutations(self.results, 2)
         }
         self.refitted: list[str] = []
-        self._restricted: dict[str, Fit] = {}
         self._share_criterion()
         for _ in range(2):  # full accuracy can turn out to be beyond the budget
             mixed = {name: fit for name, fit in self._fits.items() if _is_integrated(fit)}
@@ -119,7 +121,7 @@ class Comparison:
             for (a, b), order in self._orders.items()
         ):
             for name in restricted:
-                self._restricted[name] = fits[name]
+                self._restricted = self._restricted | {name: self.results[name]}
                 self._redo(name, replace(fits[name].optimum.rule, method="ml"))
 
     def _redo(self, name: str, rule: Rule) -> None:
@@ -155,11 +157,8 @@ class Comparison:
             if (law := restriction(small, large, order)) is None:
                 continue
             test = plain_test(small, large, law)
-            # A REML fit was redone by maximum likelihood if the fixed effects differ anywhere.
-            restricted = self._restricted.get(
-                alternative, large if large.problem.adjusted else None
-            )
-            if restricted is not None:
+            if alternative in self._restricted or large.problem.adjusted:
+                restricted = self._restricted.get(alternative, self.results[alternative])._fit
                 plain = self.results[null].model._problem
                 test = restricted_test(small, restricted, plain, order, law, test.statistic)
             rows[f"{null} vs {alternative}"] = [null, alternative, *test]

@@ -17,7 +17,7 @@ from sm_combined.errors import NotEstimableError, choose
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.methods import MOST_STEPS, estimate, rule_as_used
 from sm_combined.estimation.problem import Problem
-from sm_combined.linalg.whitening import triangular_factor
+from sm_combined.inference.held_variances import with_fixed_part
 from sm_combined.results.wald import WaldResults
 
 # The scores add up to zero only as nearly as the search converged.
@@ -121,11 +121,11 @@ class Conventions(WaldResults):
                 "This fit has no likelihood to set against a null model's. Use f_test()."
             )
         self._fit.require_maximum("comparison with a null model")
-        rule = rule_as_used(self._fit)
+        rule = replace(rule_as_used(self._fit), reml=False)
         if rule.method == "reml":
             rule = replace(rule, method="ml")
         fit = estimate(problem, rule, None, MOST_STEPS)
-        if fit.optimum.failure is not None:
+        if not fit.is_usable:
             raise NotEstimableError(f"The null model cannot be compared. {fit.optimum.failure}")
         return fit
 
@@ -133,14 +133,7 @@ class Conventions(WaldResults):
     def _null_llf(self) -> float:
         problem = self.model._problem
         ones = np.ones((problem.n_rows, 1))
-        design = replace(
-            problem.design,
-            exog=ones,
-            exog_names=("Intercept",),
-            exog_factor=triangular_factor(ones),
-            fixed_terms={},
-        )
-        return self._by_likelihood(Problem(problem.family, design, problem.system)).llf
+        return self._by_likelihood(with_fixed_part(problem, ones)).llf
 
     @property
     def llnull(self) -> float:

@@ -59,7 +59,7 @@ class _Cells:
 
     def _df(self, weights: Floats) -> Floats:
         """As in SAS, a rule that goes by terms gives all means those of their own term."""
-        design, wanted = self.fit.design, set(self.grid.wanted)
+        design, wanted = self.fit.design, self.grid.columns
         if not self._use_t:
             return np.full(len(weights), np.inf)
         if self.degrees.is_estimated:

@@ -14,6 +14,7 @@ from typing import Any
 from sm_combined.models import storage
 from sm_combined.saved import format_1, format_2
 from sm_combined.saved.format_2 import write
+from sm_combined.trust import trusted_input
 
 __all__ = ["read", "write"]
 
@@ -27,7 +28,8 @@ def read(saved: dict[str, Any]) -> Any:
             f"This file has format {saved['format']}, from sm_combined "
             f"{saved.get('version', 'of a later version')}. Upgrade sm_combined to open it."
         )
-    return _READERS[saved["format"]](saved)
+    with trusted_input():
+        return _READERS[saved["format"]](saved)
 
 
 # Models and fits have a __reduce__, which serves their subclasses too. The other classes are

@@ -26,8 +26,8 @@ _BOOTSTRAP_OPTIONS = ("nrep", "seed", "n_jobs", "progress")
 
 
 def describe_comparison(comparison: Comparison) -> Record:
-    """The fits, after any refitting."""
-    return {"results": comparison.results, "refitted": comparison.refitted}
+    """The fits, after any refitting but that from REML, whose tests need both."""
+    return {"results": comparison.results | comparison._restricted, "refitted": comparison.refitted}
 
 
 def rebuild_comparison(saved: Record) -> Comparison:

@@ -38,6 +38,7 @@ def describe_estimation(fit: Fit) -> dict[str, Any]:
         "fixed_points": rule.points,
         "nobound": rule.nobound,
         "residual_scale": rule.residual_scale,
+        "reml": rule.reml,
         "criterion": fit.problem.criterion,
         "expansion": fit.problem.expansion,
     }
@@ -46,15 +47,16 @@ def describe_estimation(fit: Fit) -> dict[str, Any]:
 def read_estimation(problem: Problem, how: Mapping[str, Any]) -> tuple[Problem, Rule]:
     """The inverse of `describe_estimation`: what was maximised, and by which rule.
 
-    Format 1 has the same six keys. Read any later one with a default, since older files lack it.
+    Format 1 has all these keys but ``reml``. Read any later one with a default too.
     """
     rule = Rule(how["method"], how["fixed_points"], how["nobound"], how["residual_scale"])
+    rule = replace(rule, reml=how.get("reml", False))
     if rule.method == "moments":  # nothing was maximised
         return problem, rule
     problem = freed(problem, rule).using(how["criterion"])
     if how["expansion"] is not None:
         problem = problem.linearised(rule.method, how["expansion"], rule.nobound)
-    return problem, rule
+    return problem.with_adjustment() if rule.reml else problem, rule
 
 
 def describe_fit(fit: Fit) -> dict[str, Any]:

@@ -12,12 +12,14 @@ import importlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from sm_combined.clustering import WardMLMResults
 from sm_combined.clustering.mixture import Maximum, Mixture, Normals
 from sm_combined.clustering.search import Method
 from sm_combined.covariance.pedigree import Pedigree
+from sm_combined.design.format_1 import with_old_rules
 from sm_combined.saved.checks import Mismatch
 from sm_combined.saved.classifications import read_choice, rebuild_collection
 from sm_combined.saved.fits import rebuild_fit
@@ -25,15 +27,6 @@ from sm_combined.saved.models import build_model
 
 _RELEASE = "0.1.0"
 _ESTIMATION = ("method", "fixed_points", "nobound", "residual_scale", "criterion", "expansion")
-
-
-def migrate_inputs(inputs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments with which today's constructor builds the model that release 0.1.0 built.
-
-    When a constructor comes to refuse what it took then, or to read it differently, translate the
-    old arguments here. Pedigrees among them have been built already, in `_unpack`.
-    """
-    return inputs
 
 
 def read(saved: Mapping[str, Any]) -> Any:
@@ -45,10 +38,16 @@ def read(saved: Mapping[str, Any]) -> Any:
 
 
 def _read_model(saved: Mapping[str, Any]) -> Any:
-    model = build_model(saved["class"], migrate_inputs(_unpack(saved["inputs"])))
+    inputs = with_old_rules(_unpack(saved["inputs"]), saved.get("fit", {}).get("names", ()))
+    model = build_model(saved["class"], inputs)
     if "fit" not in saved:
         return model
-    results = model._results(rebuild_fit(model, _as_record(saved["fit"])), saved["fit"]["use_t"])
+    record = _as_record(saved["fit"])
+    has_slopes = any(len(term.effects) > 1 for term in model._problem.design.terms)
+    if saved["fit"]["criterion"] == "ep" and has_slopes:
+        # Its value then depended on the order of the effects, so it cannot be computed again.
+        record["objective"] = np.nan
+    results = model._results(rebuild_fit(model, record), saved["fit"]["use_t"])
     return results.model if saved.get("model_only") else results
 
 
