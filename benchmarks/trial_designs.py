@@ -23,7 +23,7 @@ from sm_combined import (
 
 @dataclass
 class Trial:
-    """``null`` is a fixed term without effect. ``effects`` has the true ones of each random term."""
+    """``null`` is a fixed term without effect. ``effects`` has each random term's true ones."""
 
     data: pd.DataFrame
     formula: str  # its right-hand side

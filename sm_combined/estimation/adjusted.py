@@ -79,12 +79,18 @@ def adjusted_fit(
     The plain fit chooses the integrator, and searches for rival maxima. A fit that is not
     ``thorough`` does without it, and so has no ``llf``.
     """
-    rule = replace(rule, reml=True)
     if not thorough:
         problem = problem.using("ep" if rule.method == "ep" else "ml").with_adjustment()
-        optimum = maximise(problem, rule, start, most_steps, thorough=False)
+        optimum = maximise(problem, replace(rule, reml=True), start, most_steps, thorough=False)
         return replace(Fit.of(problem, optimum), llf=np.nan)
-    problem, plain = integrate_and_maximise(problem, rule, start, most_steps, height_only=True)
+    problem, plain = integrate_and_maximise(
+        problem, replace(rule, reml=False), start, most_steps, height_only=True
+    )
     optimum = _from_plain(problem, replace(plain.rule, reml=True), plain, most_steps)
-    optimum = replace(optimum, iterations=plain.iterations + optimum.iterations)
-    return replace(Fit.of(problem.with_adjustment(), optimum), llf=plain.state.value)
+    if rule.reml is True or is_usable(problem, optimum.failure):
+        optimum = replace(optimum, iterations=plain.iterations + optimum.iterations)
+        return replace(Fit.of(problem.with_adjustment(), optimum), llf=plain.state.value)
+    # Under "auto", too few groups can leave only the plain likelihood a maximum.
+    if is_usable(problem, plain.failure):
+        plain = maximise(problem, plain.rule, plain.state.point, most_steps, thorough=False)
+    return Fit.of(problem, plain)

@@ -80,11 +80,6 @@ class Fit:
         return {}
 
     @cached_property
-    def profile_limits(self) -> dict[tuple[int, float], float]:
-        """Those found so far, by parameter and signed root of the deviance."""
-        return {}
-
-    @cached_property
     def cautious_fits(self) -> dict[int, list[Fit]]:
         """Those of `inference.boundary` that were found so far, by term."""
         return {}

@@ -112,9 +112,6 @@ def estimate(
     point = None if start is None else problem.coordinates.point_of(start, "start_params")
     has_fixed = problem.finite[problem.coordinates.fixed].any()
     if has_fixed and rule.reml and (rule.reml is True or adjustment_matters(problem)):
-        fit = adjusted_fit(problem, rule, point, most_steps, thorough)
-        if rule.reml is True or fit.is_usable:
-            return fit
-    # Too few groups can leave the adjusted likelihood no maximum where the plain one has one.
+        return adjusted_fit(problem, rule, point, most_steps, thorough)
     plain = replace(rule, reml=False)
     return Fit.of(*integrate_and_maximise(problem, plain, point, most_steps, thorough))

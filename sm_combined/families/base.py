@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
@@ -45,6 +46,10 @@ class Shapes(NamedTuple):
     def at(self, rows: Any) -> Shapes:
         """The same for some of the rows."""
         return Shapes._make(x[rows] if isinstance(x, np.ndarray) else x for x in self)
+
+
+#: A function of the shapes, as a table to first order.
+ShapeTerm = Callable[[Shapes], Mapping[str, Any]]
 
 
 class Guess(NamedTuple):
@@ -209,9 +214,12 @@ class Family(ABC, Generic[R]):
         """What the shape r multiplies and adds to the predictor, if anything: log time, say."""
         return None
 
-    def coefficient_power(self, response: R) -> float:
-        """The power of the shape r by which coefficients are divided to be orthogonal to it."""
-        return 0.0
+    def orthogonalising_term(self, response: R) -> ShapeTerm | None:
+        """For Cox and Reid's adjustment, which needs coefficients that are orthogonal to the shapes.
+
+        It is minus the log-derivative of a coefficient in such a one; None if they already are.
+        """
+        return None
 
     def density(self, response: R, centre: Floats) -> Density:
         """The log-density, with ``centre`` taken off the shape covariate."""

@@ -17,7 +17,7 @@ from scipy import optimize, special
 
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import NotEstimableError
-from sm_combined.families.base import Density, Family, Guess, Response, Shapes
+from sm_combined.families.base import Density, Family, Guess, Response, Shapes, ShapeTerm
 from sm_combined.families.censoring import censor, timing_share
 from sm_combined.families.derivatives import Table, compose, keys
 from sm_combined.families.gamma import LARGEST_EXPONENT, gamma_term, log_gamma_moment
@@ -204,6 +204,25 @@ class Exponential(LogLinkFamily[Times]):
     def density(self, response: Times, centre: Floats) -> Density:
         return _TimeDensity(response, centre)
 
+    def orthogonalising_term(self, response: Times) -> ShapeTerm:
+        """The coefficients of log time are orthogonal, and those are ours over the shape r.
+
+        Censoring leaves only a share of that to the spread of the times. The rest belongs to the
+        part of r that makes up for the gamma variance, which does not change the spread.
+        """
+        share = timing_share(response.recorded, np.isfinite(response.upper), response.entry)
+
+        def term(shapes: Shapes) -> dict[str, Any]:
+            k = np.maximum(shapes.k, 1e-100)
+            variance = log_hazard_moments(k)[1]
+            return {
+                "": -share * np.log(shapes.r) - (1 - share) * np.log(6 * variance / np.pi**2) / 2,
+                "r": -share / shapes.r,
+                "k": (share - 1) * special.zeta(3, 1 / k) / k**2 / variance,
+            }
+
+        return term
+
     def crude_predictor(self, response: Times) -> Floats:
         return np.zeros(response.lower.size)
 
@@ -303,10 +322,6 @@ class Weibull(Exponential):
     @property
     def symbols(self) -> str:
         return "r" + super().symbols
-
-    def coefficient_power(self, response: Times) -> float:
-        # Without censoring it is 1, which gives the coefficients of log time.
-        return timing_share(response.recorded, np.isfinite(response.upper), response.entry)
 
     def simpler(self) -> list[Family]:
         return Exponential(self.overdispersion).simpler() + super().simpler()

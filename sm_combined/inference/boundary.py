@@ -25,14 +25,6 @@ def profile_end(fit: Fit, position: int, alpha: float) -> Floats | None:
     return fit.profile_ends[position, alpha]
 
 
-def profile_limit(fit: Fit, position: int, signed_root: float) -> float:
-    """The value of a parameter at which the root of the deviance is this."""
-    if (position, signed_root) not in fit.profile_limits:
-        walk = Walk(fit, parameter_target(fit, position), int(np.sign(signed_root)))
-        fit.profile_limits[position, signed_root] = walk.reach(abs(signed_root))
-    return fit.profile_limits[position, signed_root]
-
-
 def _fit_at(fit: Fit, point: Floats) -> Fit | None:
     """The fit moved to another point, with its variances and shapes taken as known there."""
     state = fit.problem.state(point, fit.optimum.state.points, fit.optimum.state)

@@ -19,16 +19,17 @@ from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference import delta
 from sm_combined.inference.boundary import profile_end
-from sm_combined.inference.limits import NEARLY_NORMAL, critical_value
+from sm_combined.inference.limits import critical_value
 from sm_combined.inference.population import variance_factor
 from sm_combined.inference.profile import Target, Walk
 from sm_combined.inference.reliability import heritability_of_means
 from sm_combined.inference.replicates import bootstrap_limits
+from sm_combined.inference.skew import effective_df, skewed_limits
 
 #: The additive variance over the variance between families of each kind.
 FAMILY_MULTIPLES = {None: 1, "half_sib": 4, "full_sib": 2}
 _MANY_ROWS = 10_000
-_SMALL_ERROR = 0.01  # of a share: too small for the skew of its limits to matter
+_MOST_SKEWS = 12  # each costs an evaluation of the likelihood
 
 
 def genetic_terms(fit: Fit, call: str = "heritability(genetic=") -> tuple[int, ...]:
@@ -218,26 +219,11 @@ class RatioEstimate:
         return found if np.isfinite(found).all() else None
 
     @cached_property
-    def needs_profile(self) -> bool:
-        """Whether relatives inform the ratio so weakly that its likelihood is skewed.
-
-        The skew depends on the families, which no group size describes.
-        """
-        fit = self.fit
-        if self.definition == "mean" or not any(
-            fit.design.terms[t].relationship for t in self.terms
-        ):
-            return False
-        is_precise = (self.estimate > NEARLY_NORMAL * self.se) | (self.se < _SMALL_ERROR)
-        return not is_precise.all() and fit.reporting.clusters is None
-
-    def default_limits(self, alpha: float) -> tuple[Floats, Floats]:
-        """By the delta method, or from the profile where that is needed and can be had."""
-        if self.needs_profile:
-            lower, upper = self.profile_limits(alpha)
-            if not np.isnan(lower + upper).any():
-                return lower, upper
-        return self.delta_limits(alpha)
+    def _effective_df(self) -> Floats:
+        """Of each value; along a curve of many, that of the middle one."""
+        count = self.estimate.size
+        places = range(count) if count <= _MOST_SKEWS else [count // 2]
+        return np.array([effective_df(self.fit, self._target(place)) for place in places])
 
     def delta_limits(self, alpha: float) -> tuple[Floats, Floats]:
         """On Fisher's z for a mean group size; at a boundary, from the variances' profiles."""
@@ -256,7 +242,7 @@ class RatioEstimate:
         if (
             term.relationship and self.definition != "mean"
         ):  # relatives inform the ratio, not groups, so z is not the scale
-            ends = share + np.outer([-1, 1], critical * se)
+            ends = skewed_limits(share, se, self._effective_df, alpha)
         lower, upper = np.clip(ends, 0 if term.covariance.is_bounded else -1, 1)
         if (stuck := np.isnan(self.se)).any():
             zeros = np.flatnonzero(fit.coordinates.is_bounded & (fit.params == 0))

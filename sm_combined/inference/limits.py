@@ -5,13 +5,12 @@ from __future__ import annotations
 import numpy as np
 from scipy import special
 
-from sm_combined.arrays import Bools, Floats
+from sm_combined.arrays import Floats
 from sm_combined.covariance.processes import Process
 from sm_combined.estimation.fit import Fit
-from sm_combined.inference.boundary import profile_end, profile_limit
-
-#: A variance of this many standard errors rests on 70 degrees of freedom, so its skew is slight.
-NEARLY_NORMAL = 6.0
+from sm_combined.inference.boundary import profile_end
+from sm_combined.inference.profile import parameter_target
+from sm_combined.inference.skew import effective_df, skewed_limits
 
 
 def critical_value(alpha: float, df: float | Floats) -> Floats:
@@ -38,41 +37,28 @@ def _variance_limits(estimate: float, se: float, units: int, critical: float) ->
     return np.maximum(total * np.expm1(np.array([-1, 1]) * critical * se / total) + estimate, 0)
 
 
-def profiled_variances(fit: Fit) -> Bools:
-    """The variances that a few families inform, so that only a profile shows their skew."""
-    flagged = np.zeros(fit.params.size, bool)
-    if not fit.is_usable or fit.reporting.clusters is not None:
-        return flagged
-    for span in fit.coordinates.spans:
-        if span.term.relationship is not None and len(span.term.effects) == 1:
-            # A variance is the square of its coordinate, and has twice its relative error.
-            i = span.at.start
-            relative = 2 * np.sqrt(fit.optimum.covariance[i, i])
-            flagged[i] = 0 < abs(fit.point[i]) < NEARLY_NORMAL * relative
-    return flagged & fit.coordinates.is_bounded
-
-
 def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
     """Lower and upper limits, a row for each parameter; ``df`` has a value for each too."""
     coordinates, params, errors = fit.coordinates, fit.params, fit.standard_errors
     critical, units = critical_value(alpha, df), np.full(params.size, fit.problem.n_rows)
+    is_related = np.zeros(params.size, bool)
     for span in coordinates.spans:
         units[span.at] = span.term.df
+        is_related[span.at] = span.term.relationship is not None and len(span.term.effects) == 1
     reach = np.outer(critical * errors, [-1, 1])
     limits = params[:, None] + reach
     shape = coordinates.mask("r")
     with np.errstate(over="ignore"):
         limits[shape] = params[shape, None] * np.exp(reach[shape] / params[shape, None])
     for i in np.flatnonzero(coordinates.is_bounded):
-        if params[i] > 0:
+        if params[i] > 0 and is_related[i] and fit.is_usable:
+            df_of_skew = np.array([effective_df(fit, parameter_target(fit, int(i)))])
+            limits[i] = skewed_limits(params[i], errors[i], df_of_skew, alpha)[:, 0].clip(0)
+        elif params[i] > 0:
             limits[i] = _variance_limits(params[i], errors[i], units[i], critical[i])
         elif fit.is_usable:
             end = profile_end(fit, int(i), alpha)
             limits[i] = 0, np.inf if end is None else coordinates.reported(end)[i]
-    for i in np.flatnonzero(profiled_variances(fit)):
-        root = float(critical_value(alpha, np.inf))
-        ends = np.array([profile_limit(fit, int(i), side * root) for side in (-1, 1)])
-        limits[i] = np.where(np.isnan(ends), limits[i], ends)
     limits[coordinates.mask("z")] = np.minimum(limits[coordinates.mask("z")], 1)
     for span in coordinates.spans:  # no covariance can exceed what its variances allow
         covariance, block = span.term.covariance, limits[span.at]

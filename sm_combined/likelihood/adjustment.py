@@ -95,7 +95,7 @@ class CoxReid:
         self._information = _Information(setting, system, count)
         self._fixed = slice(0, count)
         self._others = slice(setting.shape_slice.start, None)
-        self._shape_power = count * setting.family.coefficient_power(setting.design.response)
+        self._orthogonalising = setting.family.orthogonalising_term(setting.design.response)
 
     def evaluate(
         self,
@@ -150,15 +150,27 @@ class CoxReid:
         gradient[: self._others.start] = 0
         value += multipliers @ evaluation.scores.sum(axis=1)
 
+        if self._orthogonalising is not None:
+            extra, slopes = self._orthogonalising_part(params)
+            value += extra
+            gradient += slopes
         hessian = np.zeros((params.size, params.size))
-        if self._shape_power:  # the Jacobian to coefficients that are orthogonal to the shape
-            at = self._plain.setting.layout.parts["r"].at.start
-            value -= self._shape_power * np.log(params[at])
-            gradient[at] -= self._shape_power / params[at]
-            hessian[at, at] = self._shape_power / params[at] ** 2
         if not np.isfinite([value, *gradient]).all():
             return None
         return Adjustment(params, value, gradient, hessian, multipliers)
+
+    def _orthogonalising_part(self, params: Floats) -> tuple[float, Floats]:
+        """The family's term for each coefficient, as a mean over the rows; and its gradient."""
+        assert self._orthogonalising is not None
+        setting, count = self._plain.setting, self._fixed.stop
+        shapes = setting.shapes(params)
+        table, gradient = self._orthogonalising(shapes), np.zeros(params.size)
+        for symbol, part in setting.layout.parts.items():
+            slopes = table[symbol]
+            if part.is_linked:
+                slopes = slopes * part.link_slopes(getattr(shapes, symbol))[0]
+            gradient[part.at] = (self._information.shape_columns[symbol] * slopes).mean(axis=1)
+        return count * float(np.mean(table[""])), count * gradient
 
     def _carry_hessian(
         self, found: Adjustment, near: Adjustment, evaluation: Evaluation

@@ -15,7 +15,7 @@ from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
 from sm_combined.families.times import Exponential
 from sm_combined.inference.effects import Effects, reported_effects
-from sm_combined.inference.limits import parameter_limits, profiled_variances
+from sm_combined.inference.limits import parameter_limits
 from sm_combined.results.tables import wald_table
 
 
@@ -40,8 +40,7 @@ def accelerated_table(fit: Fit, df: Floats, alpha: float) -> pd.DataFrame:
     # Limits keep to each range as on the hazard scale. One from a profile is scaled by the
     # estimate.
     limits = parameter_limits(replace(fit, params=params, cov_params=covariance), alpha, df)
-    is_profiled = (params == 0) | profiled_variances(fit)
-    table[["lower", "upper"]] = limits * np.where(is_profiled, abs(factors), 1)[:, None]
+    table[["lower", "upper"]] = limits * np.where(params == 0, abs(factors), 1)[:, None]
     table.loc[coordinates.is_bounded, "p"] /= 2
     with np.errstate(over="ignore"):
         slopes = table["estimate"][coordinates.fixed].drop(["Intercept", "const"], errors="ignore")

@@ -85,7 +85,7 @@ class Ratio:
             return self._source.bootstrap_limits(self._refits, alpha)
         if self.ci == "profile":
             return self._source.profile_limits(alpha)
-        return self._source.default_limits(alpha)
+        return self._source.delta_limits(alpha)
 
     def _labelled(self, values: Floats) -> Any:
         if values.size == 1:
@@ -188,7 +188,7 @@ class Ratio:
             notes += [
                 f"Limits are from a parametric bootstrap. {note}" for note in self.bootstrap.notes()
             ]
-        elif self.ci == "profile" or self._source.needs_profile:
+        elif self.ci == "profile":
             notes.append("Limits are from the profile likelihood.")
         elif np.isnan(self._source.se).any():
             notes.append("A variance is at zero, so the limits are from the profile likelihood.")
