@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 from scipy.linalg import lapack
 
-from sm_combined.arrays import Floats
+from sm_combined.arrays import Bools, Floats
 from sm_combined.errors import DataError, listing
 from sm_combined.identifiers import require_intact
 from sm_combined.labels import READ_AS_TEXT, clean_label, label_key, match_labels
@@ -70,6 +70,23 @@ class Relationship(ABC):
     def times(self, x: Floats) -> Floats:
         """``K @ x``."""
         return self.root_times(self.root_times(x, transpose=True))
+
+    def variance_among(self, chosen: Bools) -> float:
+        """The variance of the chosen individuals' effects, whose covariance is K (Legarra 2016).
+
+        It is their mean diagonal entry less the mean entry between two of them, whatever the scale
+        and the origin of K. Inbred lines have about twice the variance of their base population.
+        """
+        count = int(chosen.sum())
+        own = self.diagonal[chosen].mean()
+        total = self.times(chosen[:, None].astype(float))[chosen].sum()
+        shared = (total - count * own) / max(count * (count - 1), 1)
+        if self.between_unrelated is not None:
+            # Families in a pedigree are a sample of its base population, whose variance is the
+            # textbook's. Only the kinship that inbreeding shows, 2F, has been lost from it.
+            inbreeding = own - self.diagonal.min()
+            shared = min(shared, self.between_unrelated + 2 * inbreeding)
+        return float(own - shared)
 
     def means_unknown(self, label: Any) -> bool:
         """Whether a label that matches no individual stands for a missing one."""

@@ -231,6 +231,11 @@ class RandomTerm:
         """Of the relationship matrix, over the records: one plus their mean inbreeding."""
         return float(self.relationship.diagonal[self.codes].mean()) if self.relationship else 1.0
 
+    @cached_property
+    def variance_factor(self) -> float:
+        """The variance among the measured levels, over the term's own."""
+        return self.relationship.variance_among(self.informative) if self.relationship else 1.0
+
     def with_effects(self, order: Sequence[int], block_sizes: tuple[int, ...]) -> RandomTerm:
         """Some of the effects, in new blocks. Without all of them it is no trajectory."""
         effects = tuple(self.effects[i] for i in order)

@@ -23,6 +23,8 @@ _GAMMA_VARIANCES = 4.0 ** np.arange(1, 11)
 _LAST_WITH_NORMAL_EFFECT = 256.0
 #: A free climb that passes this gamma variance hands over to the walk.
 ON_THE_RIDGE = 64.0
+# Normal effects with this deviation on the log hazard leave the Weibull under 2% of the variance.
+_LARGEST_DEVIATION = 10.0
 
 
 def has_ridge(problem: Problem) -> bool:
@@ -107,9 +109,14 @@ def runaway(problem: Problem) -> Halt:
     on_the_ridge = past(problem, limit if problem.family.symbols == "rk" else np.inf)
     if problem.criterion != "ep" or "r" not in problem.family.symbols:
         return on_the_ridge
-    return lambda state: (
-        on_the_ridge(state) or bool(state.value > -np.inf and np.median(state.evaluation.roots) > 3)
-    )
+
+    def is_lost(state: State) -> bool:
+        if state.value == -np.inf:
+            return False
+        deviation = np.linalg.norm(state.point[problem.coordinates.random])
+        return bool(np.median(state.evaluation.roots) > 3 or deviation > _LARGEST_DEVIATION)
+
+    return lambda state: on_the_ridge(state) or is_lost(state)
 
 
 def search_ridge(problem: Problem, rule: Rule, peak: Peak, start: Floats) -> tuple[Peak, bool]:

@@ -49,7 +49,24 @@ class Shapes(NamedTuple):
 
 
 #: A function of the shapes, as a table to first order.
-ShapeTerm = Callable[[Shapes], Mapping[str, Any]]
+ShapeFunction = Callable[[Shapes], Mapping[str, Any]]
+
+
+class Orthogonality(NamedTuple):
+    """How the coefficients fall short of being orthogonal to the variances and shapes.
+
+    Cox and Reid's adjustment assumes that they are. All parts describe a typical row, and depend on
+    the outcomes alone, so that nested models share them.
+    """
+
+    #: What to add to the adjustment for each coefficient.
+    jacobian: ShapeFunction
+    #: The expected information of a row on its predictor.
+    information: ShapeFunction
+    #: How far a row shows a spread beyond its mean: 1 for an exact time, and 0 for a 0/1 record.
+    resolution: float
+    #: The part of a row's information that says nothing of the variance of its own effect.
+    unseen: float
 
 
 class Guess(NamedTuple):
@@ -214,11 +231,8 @@ class Family(ABC, Generic[R]):
         """What the shape r multiplies and adds to the predictor, if anything: log time, say."""
         return None
 
-    def orthogonalising_term(self, response: R) -> ShapeTerm | None:
-        """For Cox and Reid's adjustment, which needs coefficients that are orthogonal to the shapes.
-
-        It is minus the log-derivative of a coefficient in such a one; None if they already are.
-        """
+    def orthogonality(self, response: R) -> Orthogonality | None:
+        """None if the coefficients are orthogonal to the shapes and variances, or nearly so."""
         return None
 
     def density(self, response: R, centre: Floats) -> Density:

@@ -46,22 +46,13 @@ def empirical_survival(lower: Floats, upper: Floats, entry: Floats) -> tuple[Flo
     return steps, lasting[1:-1]
 
 
-def timing_share(times: Floats, ended: Bools, entry: Floats) -> float:
-    """How much of a change in the hazard shows in the timing of events, and not in their number.
-
-    It is the covariance, over the events, of the cumulative hazard with its log: 1 if nothing is
-    censored, the share of events under censoring at random, and near 0 if a trial ends early.
-    """
-    if ended.all():
-        return 1.0
-    if ended.sum() < 2:
-        return 0.0
+def hazards_at_events(times: Floats, ended: Bools, entry: Floats) -> Floats:
+    """The cumulative hazard of the pooled rows, at the time of each event."""
     steps, lasting = kaplan_meier(times, ended, entry)
     # Halfway down each step, so that the last one is finite.
     middle = (np.append(1, lasting[:-1]) + lasting) / 2
-    hazard = -np.log(middle.clip(1 / (2 * times.size), 1 - 1 / (2 * times.size)))
-    at_events = hazard[np.searchsorted(steps, times[ended])]
-    return float(np.clip(np.cov(at_events, np.log(at_events))[0, 1], 0, 1))
+    hazards = -np.log(middle.clip(1 / (2 * times.size), 1 - 1 / (2 * times.size)))
+    return hazards[np.searchsorted(steps, times[ended])]
 
 
 def _limits(

@@ -16,18 +16,22 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import linalg, special
+from scipy import interpolate, linalg, special
 
 from sm_combined.arrays import Floats, Ints
-from sm_combined.families.base import Density, Family, Guess, Response, Shapes
+from sm_combined.families.base import Density, Family, Guess, Orthogonality, Response, Shapes
 from sm_combined.families.derivatives import Table
 from sm_combined.families.links import LINKS, Link
 from sm_combined.families.rising import rising_constants, rising_over
 
 _MOST_CELLS = 10**6
+# For the adjusted likelihood: with more trials a row is a beta variable, and at a larger dispersion
+# it is as good as 0/1.
+_MOST_TRIALS = 200
+_LARGEST_DISPERSION = 10.0
 
 
 @dataclass(frozen=True)
@@ -149,6 +153,46 @@ class Binomial(Family[Proportions]):
     def linearise(self, response: Proportions, eta: Floats) -> tuple[Floats, Floats]:
         score, information = self._working(response, eta)
         return eta + score / information, 1 / information
+
+    def _drift_with_dispersion(self, trials: int, eta: float, k: Floats) -> Floats:
+        """The derivative in eta of ``i(eta, k) / i(eta, eta)``, for i the expected information."""
+        successes = np.tile(np.arange(trials + 1.0), k.size)
+        density = self.density(Proportions(successes, trials - successes), np.zeros(0))
+        shapes, step = Shapes(k=k.repeat(trials + 1)), 0.05
+        table = density.terms(
+            np.add.outer([-step, step], np.full(successes.size, eta)), shapes, 2, "k"
+        )
+        chances = np.exp(table[""] + density.constants(shapes, "")[""])
+        mixed, own = (
+            (chances * table[name]).reshape(2, k.size, -1).sum(axis=2) for name in ("ek", "ee")
+        )
+        return np.diff(mixed / own, axis=0)[0] / (2 * step)
+
+    def orthogonality(self, response: Proportions) -> Orthogonality:
+        """A larger beta variance draws the coefficients towards zero (Cox and Reid 1993)."""
+        trials = int(min(np.median(response.trials), _MOST_TRIALS))
+        share = (response.successes.sum() + 0.5) / (response.trials.sum() + 1)
+        eta = LINKS[self.link].predictor(np.array([share]))
+        of_one_trial = float(self._working(Proportions(np.ones(1), np.zeros(1)), eta)[1][0])
+        # The term is an integral over k, taken on a scale that is even in the design effect.
+        grid = np.linspace(0, np.log1p(trials * _LARGEST_DISPERSION), 12)
+        slopes = np.zeros(grid.size)
+        if self.overdispersion:
+            slopes = self._drift_with_dispersion(trials, eta[0], np.expm1(grid) / trials)
+        slope = interpolate.CubicSpline(grid, slopes * np.exp(grid) / trials)
+        integral = slope.antiderivative()
+
+        def jacobian(shapes: Shapes) -> dict[str, Any]:
+            at = np.log1p(trials * np.minimum(shapes.k, _LARGEST_DISPERSION))
+            in_k = slope(at) * trials * np.exp(-at) * (shapes.k < _LARGEST_DISPERSION)
+            return {"": integral(at), "k": in_k}
+
+        def information(shapes: Shapes) -> dict[str, Any]:
+            design_effect = (1 + trials * shapes.k) / (1 + shapes.k)
+            weight = trials * of_one_trial / design_effect
+            return {"": weight, "k": -weight * (trials - 1) / (1 + shapes.k) ** 2 / design_effect}
+
+        return Orthogonality(jacobian, information, 1 - 1 / trials, 1 / trials)
 
     def crude_predictor(self, response: Proportions) -> Floats:
         return LINKS[self.link].predictor((response.successes + 0.5) / (response.trials + 1))

@@ -17,8 +17,8 @@ from scipy import optimize, special
 
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import NotEstimableError
-from sm_combined.families.base import Density, Family, Guess, Response, Shapes, ShapeTerm
-from sm_combined.families.censoring import censor, timing_share
+from sm_combined.families.base import Density, Family, Guess, Orthogonality, Response, Shapes
+from sm_combined.families.censoring import censor, hazards_at_events
 from sm_combined.families.derivatives import Table, compose, keys
 from sm_combined.families.gamma import LARGEST_EXPONENT, gamma_term, log_gamma_moment
 from sm_combined.families.log_link import LogLinkFamily, log_expm1
@@ -204,24 +204,42 @@ class Exponential(LogLinkFamily[Times]):
     def density(self, response: Times, centre: Floats) -> Density:
         return _TimeDensity(response, centre)
 
-    def orthogonalising_term(self, response: Times) -> ShapeTerm:
+    def orthogonality(self, response: Times) -> Orthogonality:
         """The coefficients of log time are orthogonal, and those are ours over the shape r.
 
-        Censoring leaves only a share of that to the spread of the times. The rest belongs to the
-        part of r that makes up for the gamma variance, which does not change the spread.
+        Under censoring, only a share of a change in the hazard shows in the timing of events, and
+        the rest in their number. For that rest, r counts only as far as it makes up for the gamma
+        variance.
         """
-        share = timing_share(response.recorded, np.isfinite(response.upper), response.entry)
+        ended = np.isfinite(response.upper)
+        events = float(ended.mean())
+        in_timing, resolution, unseen = events, 1.0, 0.0
+        if not ended.all() and ended.sum() > 1:
+            hazards = hazards_at_events(response.recorded, ended, response.entry)
+            # For many rows of one hazard the share is this covariance. With the few rows to a
+            # coefficient at which the adjustment matters, simulation puts it nearer that of events.
+            covariance = np.clip(np.cov(hazards, np.log(hazards))[0, 1], 0, 1)
+            in_timing = float(3 * events + covariance) / 4
+            mean, variance = hazards.mean(), hazards.var(ddof=1)
+            resolution = float(min(variance / mean, 1.0))
+            squared_weight = events + resolution**2 * (2 * mean - events)
+            unseen = float(np.clip((squared_weight - 2 * variance) / events, 0, 1))
 
-        def term(shapes: Shapes) -> dict[str, Any]:
+        def jacobian(shapes: Shapes) -> dict[str, Any]:
             k = np.maximum(shapes.k, 1e-100)
             variance = log_hazard_moments(k)[1]
+            widening = np.log(6 * variance / np.pi**2) / 2
             return {
-                "": -share * np.log(shapes.r) - (1 - share) * np.log(6 * variance / np.pi**2) / 2,
-                "r": -share / shapes.r,
-                "k": (share - 1) * special.zeta(3, 1 / k) / k**2 / variance,
+                "": -in_timing * np.log(shapes.r) - (1 - in_timing) * widening,
+                "r": -in_timing / shapes.r,
+                "k": (in_timing - 1) * special.zeta(3, 1 / k) / k**2 / variance,
             }
 
-        return term
+        def information(shapes: Shapes) -> dict[str, Any]:
+            weight = events / (1 + 2 * shapes.k)
+            return {"": weight, "r": 0.0, "k": -2 * weight / (1 + 2 * shapes.k)}
+
+        return Orthogonality(jacobian, information, resolution, unseen)
 
     def crude_predictor(self, response: Times) -> Floats:
         return np.zeros(response.lower.size)

@@ -25,6 +25,19 @@ def profile_end(fit: Fit, position: int, alpha: float) -> Floats | None:
     return fit.profile_ends[position, alpha]
 
 
+def rival_ends(fit: Fit, alpha: float) -> list[Floats]:
+    """The `profile_end` of each shape that is at zero.
+
+    With one record to an individual, overdispersion and the genetic variance explain the same
+    spread. Standard errors take a zero as known, so these points show how far the other can give.
+    """
+    zeros = np.flatnonzero(
+        fit.coordinates.is_bounded & fit.coordinates.is_squared & (fit.params == 0)
+    )
+    ends = (profile_end(fit, int(position), alpha) for position in zeros)
+    return [end for end in ends if end is not None]
+
+
 def _fit_at(fit: Fit, point: Floats) -> Fit | None:
     """The fit moved to another point, with its variances and shapes taken as known there."""
     state = fit.problem.state(point, fit.optimum.state.points, fit.optimum.state)
@@ -46,8 +59,12 @@ def cautious_fits(fit: Fit, position: int) -> list[Fit]:
     if position in fit.cautious_fits:
         return fit.cautious_fits[position]
     found = []
-    at = fit.coordinates.spans[position].at
-    for i in at.start + np.flatnonzero(fit.coordinates.is_bounded[at]):
+    span = fit.coordinates.spans[position]
+    watched = np.zeros(fit.params.size, bool)
+    watched[span.at] = True
+    if span.term.relationship is not None:  # without a residual, each record would be exact
+        watched |= fit.coordinates.mask("v")
+    for i in np.flatnonzero(watched & fit.coordinates.is_bounded):
         in_errors = fit.params[i] / fit.standard_errors[i] if fit.params[i] else 0.0
         if in_errors < 1:
             walk = Walk(fit, parameter_target(fit, int(i)), 1)

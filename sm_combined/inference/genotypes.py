@@ -26,7 +26,12 @@ from sm_combined.estimation.fit import Fit
 from sm_combined.inference.boundary import cautious_fits
 from sm_combined.inference.conditional import row_weights, variances_of
 from sm_combined.inference.prediction import RowEstimate
+from sm_combined.inference.profile import parameter_target
+from sm_combined.inference.skew import df_of_skew, likelihood_skew
 from sm_combined.labels import match_labels
+
+# A weak variance has a skewed likelihood, but `cautious_fits` has allowed for that already.
+_FEWEST_DF = 6.0
 
 
 def _constant_within(term: RandomTerm, columns: Floats) -> Bools:
@@ -323,4 +328,14 @@ class Genotypes(RowEstimate):
         fixed = RowEstimate(self.fit, self.rows, link.quantity).se() ** 2
         total = RowEstimate.se(link) ** 2
         share = np.divide(fixed, total, np.ones(total.size), where=total > 0).clip(0, 1)
-        return 1 / (share**2 / of_fixed_part + (1 - share) ** 2 / self.term.df)
+        genetic = float(self.term.df)
+        if self.term.relationship is not None and self.fit.problem.criterion != "moments":
+            variance = parameter_target(
+                self.fit, self.fit.coordinates.spans[self.known[0]].at.start
+            )
+            genetic = np.clip(
+                df_of_skew(likelihood_skew(self.fit, variance)),
+                _FEWEST_DF,
+                max(genetic, _FEWEST_DF),
+            )
+        return 1 / (share**2 / of_fixed_part + (1 - share) ** 2 / genetic)

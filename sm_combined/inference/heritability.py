@@ -18,13 +18,12 @@ from sm_combined.design.terms import RandomTerm, family_sizes, individual_term
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference import delta
-from sm_combined.inference.boundary import profile_end
+from sm_combined.inference.boundary import profile_end, rival_ends
 from sm_combined.inference.limits import critical_value
-from sm_combined.inference.population import variance_factor
 from sm_combined.inference.profile import Target, Walk
 from sm_combined.inference.reliability import heritability_of_means
 from sm_combined.inference.replicates import bootstrap_limits
-from sm_combined.inference.skew import effective_df, skewed_limits
+from sm_combined.inference.skew import likelihood_skew, skewed_limits
 
 #: The additive variance over the variance between families of each kind.
 FAMILY_MULTIPLES = {None: 1, "half_sib": 4, "full_sib": 2}
@@ -98,6 +97,11 @@ def _fisher(correlation: Floats, size: float) -> Floats:
     return np.log1p((size - 1) * correlation) - np.log1p(-correlation)
 
 
+def _spanning(ends: Floats, values: list[Floats]) -> Floats:
+    """Limits that take in these values too."""
+    return np.array([np.min([ends[0], *values], axis=0), np.max([ends[1], *values], axis=0)])
+
+
 def _errors_of_z(fit: Fit, term: RandomTerm, alpha: float) -> tuple[Floats, float, int]:
     """In a balanced normal design: the limits of Fisher's z less its estimate, and its error.
 
@@ -140,7 +144,7 @@ class RatioEstimate:
     def _factors(self) -> Floats:
         """What each term's variance is multiplied by, as (terms, 1)."""
         terms = self.fit.design.terms
-        factors = np.array([1.0 if self.in_base else variance_factor(term) for term in terms])
+        factors = np.array([1.0 if self.in_base else term.variance_factor for term in terms])
         factors[list(self.excluded)] = 0
         return factors[:, None]
 
@@ -219,11 +223,11 @@ class RatioEstimate:
         return found if np.isfinite(found).all() else None
 
     @cached_property
-    def _effective_df(self) -> Floats:
+    def _skews(self) -> Floats:
         """Of each value; along a curve of many, that of the middle one."""
         count = self.estimate.size
         places = range(count) if count <= _MOST_SKEWS else [count // 2]
-        return np.array([effective_df(self.fit, self._target(place)) for place in places])
+        return np.array([likelihood_skew(self.fit, self._target(place)) for place in places])
 
     def delta_limits(self, alpha: float) -> tuple[Floats, Floats]:
         """On Fisher's z for a mean group size; at a boundary, from the variances' profiles."""
@@ -242,7 +246,8 @@ class RatioEstimate:
         if (
             term.relationship and self.definition != "mean"
         ):  # relatives inform the ratio, not groups, so z is not the scale
-            ends = skewed_limits(share, se, self._effective_df, alpha)
+            ends = skewed_limits(share, se, self._skews, alpha)
+            ends = _spanning(ends, [self._at(point) for point in rival_ends(fit, alpha)])
         lower, upper = np.clip(ends, 0 if term.covariance.is_bounded else -1, 1)
         if (stuck := np.isnan(self.se)).any():
             zeros = np.flatnonzero(fit.coordinates.is_bounded & (fit.params == 0))

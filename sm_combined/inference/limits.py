@@ -8,9 +8,9 @@ from scipy import special
 from sm_combined.arrays import Floats
 from sm_combined.covariance.processes import Process
 from sm_combined.estimation.fit import Fit
-from sm_combined.inference.boundary import profile_end
+from sm_combined.inference.boundary import profile_end, rival_ends
 from sm_combined.inference.profile import parameter_target
-from sm_combined.inference.skew import effective_df, skewed_limits
+from sm_combined.inference.skew import likelihood_skew, skewed_limits
 
 
 def critical_value(alpha: float, df: float | Floats) -> Floats:
@@ -41,7 +41,10 @@ def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
     """Lower and upper limits, a row for each parameter; ``df`` has a value for each too."""
     coordinates, params, errors = fit.coordinates, fit.params, fit.standard_errors
     critical, units = critical_value(alpha, df), np.full(params.size, fit.problem.n_rows)
+    # Relatives inform these, and no count of levels or rows says how well.
     is_related = np.zeros(params.size, bool)
+    if any(term.relationship and term.sizes.max() == 1 for term in fit.design.terms):
+        is_related |= coordinates.is_squared
     for span in coordinates.spans:
         units[span.at] = span.term.df
         is_related[span.at] = span.term.relationship is not None and len(span.term.effects) == 1
@@ -52,8 +55,10 @@ def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
         limits[shape] = params[shape, None] * np.exp(reach[shape] / params[shape, None])
     for i in np.flatnonzero(coordinates.is_bounded):
         if params[i] > 0 and is_related[i] and fit.is_usable:
-            df_of_skew = np.array([effective_df(fit, parameter_target(fit, int(i)))])
-            limits[i] = skewed_limits(params[i], errors[i], df_of_skew, alpha)[:, 0].clip(0)
+            skew = np.array([likelihood_skew(fit, parameter_target(fit, int(i)))])
+            ends = skewed_limits(params[i], errors[i], skew, alpha)[:, 0].clip(0)
+            others = [coordinates.reported(point)[i] for point in rival_ends(fit, alpha)]
+            limits[i] = min([ends[0], *others]), max([ends[1], *others])
         elif params[i] > 0:
             limits[i] = _variance_limits(params[i], errors[i], units[i], critical[i])
         elif fit.is_usable:

@@ -20,47 +20,54 @@ from sm_combined.estimation.fit import Fit
 from sm_combined.inference.profile import Target
 
 # In standard errors: short, since the tangent leaves the profile, and shorter if a bound is near.
-_STEPS = (0.25, 0.1, 0.03)
-_FEWEST, _MOST = 2.0, 1e6  # degrees of freedom; with the second the interval is Wald's
+_STEPS = (0.25, -0.25, 0.1, -0.1, 0.03, -0.03)
 
 
-def _deviance(errors: float, df: float) -> float:
-    growth = errors * np.sqrt(2 / df)
-    return float(df * (np.log1p(growth) - growth / (1 + growth)))
+def _deviance(errors: float, skew: float) -> float:
+    growth = errors * skew
+    if abs(growth) < 1e-4:  # the series, where the formula would cancel
+        return errors**2 * (1 - 4 * growth / 3)
+    return float(2 / skew**2 * (np.log1p(growth) - growth / (1 + growth)))
 
 
-def _matching_df(errors: float, deviance: float) -> float:
-    def excess(log_df: float) -> float:
-        return _deviance(errors, np.exp(log_df)) - deviance
+def _matching_skew(errors: float, deviance: float) -> float:
+    def excess(skew: float) -> float:
+        return _deviance(errors, skew) - deviance
 
-    low, high = np.log([_FEWEST, _MOST])
-    if excess(low) * excess(high) < 0:
-        return float(np.exp(optimize.brentq(excess, low, high)))
-    return _FEWEST if abs(excess(low)) < abs(excess(high)) else _MOST
+    if excess(-1) * excess(1) < 0:
+        return float(optimize.brentq(excess, -1, 1))
+    return -1.0 if abs(excess(-1)) < abs(excess(1)) else 1.0
 
 
-def effective_df(fit: Fit, target: Target) -> float:
-    """Those of a mean square whose likelihood is as skewed as this function's."""
+def likelihood_skew(fit: Fit, target: Target) -> float:
+    """``sqrt(2 / n)``, with n at least 2; negative if the long tail is the lower one."""
     estimate, gradient = target.at(fit.point)
     tangent = fit.optimum.covariance @ gradient
     variance = gradient @ tangent
     if not variance > 0 or fit.reporting.clusters is not None:
-        return _MOST
+        return 0.0
     se, state = np.sqrt(variance), fit.optimum.state
     # In the reported parameters, which unlike the roots are nearly linear in a variance near zero.
     direction = fit.coordinates.jacobian(fit.point) @ tangent / se
-    for step in (*_STEPS, *np.negative(_STEPS)):
+    for step in _STEPS:
         point = fit.coordinates.locate(fit.coordinates.reported(fit.point) + step * direction)
         if point is None:
             continue
         deviance = 2 * (state.value - fit.problem.state(point, state.points, state).value)
         errors = (target.at(point)[0] - estimate) / se
         if np.isfinite(deviance) and abs(errors) < 1:
-            return _matching_df(errors, deviance)
-    return _MOST
+            return _matching_skew(errors, deviance)
+    return 0.0
 
 
-def skewed_limits(estimate: Floats, se: Floats, df: Floats, alpha: float) -> Floats:
+def df_of_skew(skew: Floats | float) -> Floats:
+    """The n of a skew."""
+    return 2 / np.maximum(np.square(skew), 1e-8)
+
+
+def skewed_limits(estimate: Floats, se: Floats, skew: Floats, alpha: float) -> Floats:
     """The lower and the upper limits, as (2, values)."""
+    df = df_of_skew(skew)
     quantiles = special.chdtri(df, np.array([[alpha / 2], [1 - alpha / 2]]))
-    return estimate + se * np.sqrt(df / 2) * (df / quantiles - 1)
+    reaches = np.sqrt(df / 2) * (df / quantiles - 1)
+    return estimate + se * np.where(skew < 0, -reaches[::-1], reaches)

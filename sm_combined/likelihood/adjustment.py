@@ -8,20 +8,26 @@ I is the information on the fixed effects at the modes of the normal effects, as
 equations: ``X'WX - X'WA H^-1 A'WX``. Its gradient costs about as much as one of Laplace's method,
 whatever rule integrates l.
 
+The formula is for coefficients that are orthogonal to theta. Those of counts are. For times and
+proportions a is given the log-Jacobian to such coefficients, which the family describes.
+
 A search moves beta and theta together, so a is carried from beta to beta(theta) along its tangent.
 The sum ``l + a`` then has the score of l in beta, and that of the adjusted likelihood in theta.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from scipy.linalg import lapack
 
 from sm_combined.arrays import Floats
+from sm_combined.families.base import Orthogonality, Shapes
 from sm_combined.likelihood.base import Detail, Evaluation, Likelihood, Setting
-from sm_combined.likelihood.laplace import Slopes, SparseLaplace
+from sm_combined.likelihood.laplace import Frozen, Slopes, SparseLaplace
 from sm_combined.likelihood.system import MixedSystem
 
 # Within this many standard errors, a differenced Hessian of the adjustment still counts as exact.
@@ -49,6 +55,33 @@ class _Information(SparseLaplace):
     def __init__(self, setting: Setting, system: MixedSystem, count: int) -> None:
         super().__init__(setting, system)
         self._count = count
+        self._orthogonality = setting.family.orthogonality(setting.design.response)
+
+    def _in_predictors(self, table: Mapping[str, Any], shapes: Shapes) -> list[Floats]:
+        """Derivatives in each shape, as those in its linear predictor, by row."""
+        found = []
+        for symbol, part in self.setting.layout.parts.items():
+            chain = part.link_slopes(getattr(shapes, symbol))[0] if part.is_linked else 1.0
+            found.append(np.broadcast_to(table[symbol] * chain, self.rows))
+        return found
+
+    def _to_orthogonal(self, at: Frozen, known: Orthogonality) -> tuple[float, Floats]:
+        """What makes up for coefficients that are not orthogonal, and its gradient."""
+        table = known.jacobian(at.shapes)
+        value = float(np.mean(table[""]))
+        in_shapes = [part / self.rows for part in self._in_predictors(table, at.shapes)]
+        # A row's own effect takes the share w v of its information w, where v is that effect's
+        # variance given its level's rows. That puts -log(1 - w v) / 2 into `a`, per coefficient.
+        weight, in_factors = known.information(Shapes())[""], []
+        for term, factor in zip(self.system.terms, at.factors, strict=True):
+            size = term.sizes @ term.sizes / self.rows
+            scale = weight * term.variance_factor
+            signal = scale * (factor**2).sum()
+            value += known.unseen / 2 * (np.log1p((size - 1) * signal) - np.log1p(size * signal))
+            slope = (size - 1) / (1 + (size - 1) * signal) - size / (1 + size * signal)
+            in_factors.append(known.unseen * slope * scale * factor)
+        gradient = self._assemble(np.zeros(self.rows), in_shapes, in_factors)
+        return self._count * value, self._count * gradient
 
     def minus_half_log(
         self, params: Floats, modes: Floats, are_exact: bool
@@ -60,8 +93,19 @@ class _Information(SparseLaplace):
             return None
         system = self.system
         x = self.x[: self._count]  # (coefficients, rows)
-        weights = -summit.table["ee"]
-        predicted = summit.curvature.factor.solve(self._collect(at, x * weights))
+        weights, curvature, known = -summit.table["ee"], summit.curvature, self._orthogonality
+        resolution = 1.0 if known is None else known.resolution
+        in_shapes = [np.zeros(self.rows) for _ in self.setting.family.symbols]
+        if known is not None and resolution < 1:
+            # The weight of a coarse record falls as the coefficients and the modes spread out,
+            # which would reward any variance that lets them. So it is partly that of a typical row.
+            typical = known.information(at.shapes)
+            weights = resolution * weights + (1 - resolution) * typical[""]
+            in_shapes = self._in_predictors(typical, at.shapes)
+            curvature = self._curvature(at, weights)
+            if curvature is None:
+                return None
+        predicted = curvature.factor.solve(self._collect(at, x * weights))
         residuals = x - self._spread(at, predicted)
         root, failed = lapack.dpotrf(residuals * weights @ x.T, lower=1)
         if failed:
@@ -75,15 +119,20 @@ class _Information(SparseLaplace):
             np.einsum("kli,klj->ij", left, right)
             for left, right in zip(sums, system.split(predicted), strict=True)
         ]
-        zeros = np.zeros(self.rows)
+        in_weights = -np.einsum("kn,kn->n", residuals, residuals) / 2
         partial = Slopes(
-            in_eta=zeros,
-            in_shapes=[zeros for _ in self.setting.family.symbols],
+            in_eta=np.zeros(self.rows),
+            in_shapes=[(1 - resolution) * in_weights * part for part in in_shapes],
             in_factors=in_factors,
             in_modes=np.zeros(system.size),
-            in_bend=np.einsum("kn,kn->n", residuals, residuals) / 2,
+            in_bend=-resolution * in_weights,
         )
-        return -float(np.log(root.diagonal()).sum()), self._gradient(at, summit, partial)
+        value = -float(np.log(root.diagonal()).sum())
+        gradient = self._gradient(at, summit, partial)
+        if known is None:
+            return value, gradient
+        extra, in_params = self._to_orthogonal(at, known)
+        return value + extra, gradient + in_params
 
 
 class CoxReid:
@@ -95,7 +144,6 @@ class CoxReid:
         self._information = _Information(setting, system, count)
         self._fixed = slice(0, count)
         self._others = slice(setting.shape_slice.start, None)
-        self._orthogonalising = setting.family.orthogonalising_term(setting.design.response)
 
     def evaluate(
         self,
@@ -150,27 +198,10 @@ class CoxReid:
         gradient[: self._others.start] = 0
         value += multipliers @ evaluation.scores.sum(axis=1)
 
-        if self._orthogonalising is not None:
-            extra, slopes = self._orthogonalising_part(params)
-            value += extra
-            gradient += slopes
         hessian = np.zeros((params.size, params.size))
         if not np.isfinite([value, *gradient]).all():
             return None
         return Adjustment(params, value, gradient, hessian, multipliers)
-
-    def _orthogonalising_part(self, params: Floats) -> tuple[float, Floats]:
-        """The family's term for each coefficient, as a mean over the rows; and its gradient."""
-        assert self._orthogonalising is not None
-        setting, count = self._plain.setting, self._fixed.stop
-        shapes = setting.shapes(params)
-        table, gradient = self._orthogonalising(shapes), np.zeros(params.size)
-        for symbol, part in setting.layout.parts.items():
-            slopes = table[symbol]
-            if part.is_linked:
-                slopes = slopes * part.link_slopes(getattr(shapes, symbol))[0]
-            gradient[part.at] = (self._information.shape_columns[symbol] * slopes).mean(axis=1)
-        return count * float(np.mean(table[""])), count * gradient
 
     def _carry_hessian(
         self, found: Adjustment, near: Adjustment, evaluation: Evaluation

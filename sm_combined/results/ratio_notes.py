@@ -10,7 +10,6 @@ import numpy as np
 from sm_combined.errors import listing
 from sm_combined.inference.dispersion import pseudo_likelihood_note, underdispersion_note
 from sm_combined.inference.heritability import FAMILY_MULTIPLES, RatioEstimate, is_of_individuals
-from sm_combined.inference.population import variance_factor
 from sm_combined.results.text import number
 
 _MEANINGS = {
@@ -95,7 +94,7 @@ def _genetic_notes(name: str, source: RatioEstimate, shown: list[str]) -> Iterat
         yield f"The additive variance is taken as {source.multiple} times that of {numerator}."
     elif name == "heritability" and _may_be_families(source):
         yield _family_note(source)
-    if any(abs(variance_factor(term) - 1) > 0.02 for term in terms):
+    if any(abs(term.variance_factor - 1) > 0.02 for term in terms):
         other = ", ".join(map(number, replace(source, in_base=not source.in_base).estimate))
         measured = "the individuals that were measured"
         base = "a base population whose relationship matrix has a diagonal of 1"

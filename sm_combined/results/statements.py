@@ -33,6 +33,13 @@ def _test(
     """Wald's test, or one from the likelihood if the hypothesis is about an infinite estimate."""
     restrictions = jacobian[:, fit.coordinates.fixed]
     if (infinite_part(fit, restrictions) == 0).all():
+        shape = fit.coordinates.position.get("r")
+        is_homogeneous = np.allclose(restrictions @ fit.params[fit.coordinates.fixed], values)
+        if fit.problem.adjusted and shape is not None and is_homogeneous and len(values) > 1:
+            # The shape scales all coefficients alike, so its error would count against each. On
+            # the scale of log time the hypothesis is the same, and it does not.
+            jacobian = jacobian.copy()
+            jacobian[:, shape] -= values / fit.params[shape]
         return f_test(values, jacobian, degrees, use_t, term)
     if jacobian[:, fit.coordinates.fixed.stop :].any() or not fit.optimum.rule.has_likelihood:
         raise NotEstimableError(f"The hypothesis has no test. {fit.optimum.failure}")
