@@ -46,7 +46,7 @@ def judge(seed):
     """How the fit ended, and what is wrong with it."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        result = draw(seed).fit()
+        result = draw(seed).fit(reml=False)
         if not result.converged:
             named = "has no maximum" in result.failure
             return "no optimum", None if named else result.failure

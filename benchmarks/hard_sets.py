@@ -133,7 +133,7 @@ def judge(seed, starts):
     kind, data, model = draw(seed)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The likelihood has no max|There is no finite|No maximum")
-        result = model.fit()
+        result = model.fit(reml=False)
     loglike, faults = brute_force(data), []
     best, where = search(data, result, starts, np.random.default_rng(seed))
     if not result.converged:

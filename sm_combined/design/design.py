@@ -19,6 +19,10 @@ from sm_combined.errors import DataError
 from sm_combined.families.base import Response
 
 
+class MissingArgumentError(DataError):
+    """New rows lack an offset, an exposure or trials that the fitted ones had."""
+
+
 @dataclass(frozen=True)
 class Rows:
     """The predictors of some rows. Arrays hold only the rows marked ``complete``."""
@@ -86,7 +90,9 @@ class Encoder(ABC):
 
     def trials(self, data: Any) -> Any:
         """The trials of new rows, from their response."""
-        raise DataError("The rows need trials=, since a proportion's variance depends on them.")
+        raise MissingArgumentError(
+            "The rows need trials=, since a proportion's variance depends on them."
+        )
 
     def columns(self, given: Iterable[Any]) -> set[Any]:
         """Those of these names that new rows can have a use for."""
@@ -189,4 +195,6 @@ def total_offset(arguments: Mapping[str, Floats], index: pd.Index) -> Floats:
 
 def needs(name: str, reason: str) -> DataError:
     """The error for an argument that the fit had and new rows lack."""
-    return DataError(f"The model was fitted with {name}=, so new rows need {name}= too{reason}.")
+    return MissingArgumentError(
+        f"The model was fitted with {name}=, so new rows need {name}= too{reason}."
+    )

@@ -19,6 +19,9 @@ from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.start import starting_point
 from sm_combined.families.base import Response
 from sm_combined.inference.limits import critical_value
+from sm_combined.memory import require_memory
+
+_ARRAYS_OF_A_DRAW = 6  # the most that a family's sampler holds at once
 
 
 def require_simulable(fit: Fit) -> None:
@@ -33,6 +36,12 @@ def simulate(
 ) -> np.ndarray:
     """New outcomes for the complete rows, as (count, rows)."""
     require_simulable(fit)
+    levels = sum(len(term.levels) * len(term.effects) for term in fit.design.terms)
+    require_memory(
+        8.0 * count * (_ARRAYS_OF_A_DRAW * rows.offset.size + levels),
+        f"Simulating {count:,} sets of {rows.offset.size:,} rows",
+        "Draw fewer sets at a time.",
+    )
     rng = np.random.default_rng(seed)
     eta = np.tile(
         fit.conditional_part(rows) if effects == "conditional" else fit.fixed_part(rows), (count, 1)

@@ -19,6 +19,7 @@ from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.compilation import compiled
 from sm_combined.errors import DataError
 from sm_combined.linalg.ordering import eliminate
+from sm_combined.memory import require_memory
 
 #: 8 bytes each, and a fit holds up to two such arrays.
 MOST_ENTRIES = 3 * 10**8
@@ -138,6 +139,11 @@ class Pattern:
                 f"would form a dense Cholesky factor of {8e-9 * self.entries:.1f} GB, and the "
                 f"limit is {8e-9 * MOST_ENTRIES:.1f} GB. Use fewer levels, or prune the pedigree."
             )
+        require_memory(
+            2 * 8 * self.entries,
+            f"Factoring {size:,} random effects, of which {size - head:,} are all connected,",
+            "Use fewer levels, or prune the pedigree.",
+        )
         self.starts, self.rows = pattern.indptr.astype(np.intp), pattern.indices.astype(np.intp)
         numbered = sparse.csr_array(
             (np.arange(1, pattern.nnz + 1), self.rows, self.starts), pattern.shape

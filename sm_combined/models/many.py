@@ -25,6 +25,7 @@ from sm_combined.labels import as_list, plain_label, warn_of_case_twins
 from sm_combined.models.arguments import callers_names
 from sm_combined.models.base import CombinedModel
 from sm_combined.parallel import in_batches
+from sm_combined.results.ratio import Ratio
 
 _PLACE = "{trait}"
 _RATIO_COLUMNS = ("heritability", "se(heritability)", "lower", "upper")
@@ -89,6 +90,16 @@ class _Builder:
         return model
 
 
+def _ratio_columns(ratio: Ratio, alpha: float) -> dict[str, float]:
+    """The four columns of a heritability; with several values, four for each, under its label."""
+    table = ratio.to_frame(alpha)
+    return {
+        name if len(table) == 1 else f"{name}[{label}]": value
+        for label, *values in table[["estimate", "se", "lower", "upper"]].itertuples()
+        for name, value in zip(_RATIO_COLUMNS, values, strict=True)
+    }
+
+
 @dataclass(frozen=True, eq=False)  # Dask hashes its tasks
 class _Job:
     model: type[CombinedModel]
@@ -101,10 +112,12 @@ class _Job:
     def _row(self, model: CombinedModel) -> dict[str, Any]:
         res = model.fit(**self.fit)._results
         fit = res._fit
-        if not res.converged:
+        if not fit.is_usable:
             return {"status": "failed", "reason": res.failure, "nobs": res.nobs}
         row = {"status": "ok", "reason": "", "nobs": res.nobs, "llf": res.llf, "aic": res.aic}
-        if res.at_boundary:
+        if not res.converged:  # a level of zeros, whose coefficient is at infinity
+            row |= {"status": "boundary", "reason": res.failure}
+        elif res.at_boundary:
             row |= {
                 "status": "boundary",
                 "reason": f"At the boundary: {', '.join(res.at_boundary)}.",
@@ -113,9 +126,7 @@ class _Job:
         try:
             if fit.design.terms:
                 ratio = res.heritability(**self.heritability)
-                found = (ratio.estimate, ratio.se, *ratio.conf_int(self.alpha))
-                row["definition"] = ratio.definition
-                row |= dict(zip(_RATIO_COLUMNS, found, strict=True))
+                row |= {"definition": ratio.definition} | _ratio_columns(ratio, self.alpha)
         except NotEstimableError as error:
             row |= {"status": "no heritability", "reason": str(error)}
         for name, *pair in zip(fit.coordinates.names, fit.params, fit.standard_errors, strict=True):
@@ -226,7 +237,8 @@ def fit_many(
         A row for each fit: its levels of ``by``, ``trait``, ``status`` ("ok", "boundary", "no
         heritability" or "failed"), the ``reason`` and any warnings, ``nobs``, ``llf``, ``aic``,
         the ``definition`` of the ``heritability``, that with ``se(heritability)``, ``lower`` and
-        ``upper``, then each parameter and its ``se(...)``.
+        ``upper``, then each parameter and its ``se(...)``. Where the heritability has a value for
+        each level of a factor, its columns are ``heritability[level]`` and so on.
 
     Examples
     --------
@@ -234,7 +246,7 @@ def fit_many(
     >>> maize = datasets.load_maize()  # synthetic
     >>> table = fit_many(PoissonGammaNormal, "ntb ~ (1|genotype)", maize, by="environment")
     >>> table.heritability.round(2).tolist()
-    [0.07, 0.22, 0.14, 0.14]
+    [0.07, 0.2, 0.13, 0.13]
     """
     if not (isinstance(model, type) and issubclass(model, CombinedModel)):
         raise TypeError("The first argument is a model class, such as PoissonGammaNormal.")

@@ -35,7 +35,9 @@ def _refits(results: Any, measure: Measure, seed: int, numbers: Sequence[int]) -
         rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(replicate,)))
         try:
             fit = refit(rng)
-            found.append(fit.optimum.failure or measure(fit, rng))
+            # A level of zeros recurs in every draw, and leaves the other estimates finite.
+            is_alike = fit.is_usable and fit.n_finite == results._fit.n_finite
+            found.append(measure(fit, rng) if is_alike else fit.optimum.failure)
         except ValueError as error:  # the drawn data can be past a limit
             found.append(str(error))
     return found

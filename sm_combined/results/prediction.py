@@ -14,6 +14,7 @@ from sm_combined.design.design import Rows
 from sm_combined.errors import NotEstimableError, choose
 from sm_combined.estimation.fit import Fit
 from sm_combined.families.times import Exponential
+from sm_combined.inference.infinite import infinite_part
 from sm_combined.inference.limits import critical_value
 from sm_combined.inference.prediction import Quantity, RowEstimate, limits_on_scale
 
@@ -68,12 +69,22 @@ class Terms(NamedTuple):
     averaged: tuple[int, ...] = ()
 
 
+def _in_the_limit(values: Floats, infinite: Floats, which: str) -> Floats:
+    """Rows with an infinite predictor were computed far out, which only a linear one would show."""
+    if not (infinite != 0).any():
+        return values
+    if which == "linear":
+        return values + infinite
+    return np.where(np.isnan(infinite), np.nan, values.T).T
+
+
 def predict(
     fit: Fit, rows: Rows, which: str, terms: Terms, times: Any = None, q: Any = None, name: str = ""
 ) -> pd.Series | pd.DataFrame:
     """A value for each row, or a column of them for each of several times or shares."""
     (quantity, given), label = _quantity(fit, which, times, q), f"{name} {which}"
-    values = on_all_rows(rows, RowEstimate(fit, rows, quantity, *terms).estimate)
+    values = RowEstimate(fit, rows, quantity, *terms).estimate
+    values = on_all_rows(rows, _in_the_limit(values, infinite_part(fit, rows.exog), which))
     if np.ndim(given):
         return pd.DataFrame(values, rows.index, pd.Index(np.asarray(given), name=label))
     return pd.Series(values, rows.index, name=label)
@@ -100,8 +111,10 @@ class Prediction:
         fit, rows = estimate.fit, estimate.rows
         scales = {"mean": fit.family.mean_scale, "linear": "identity", "survival": "survival"}
         self._scale, self._index = scales.get(which, "log"), rows.index
-        self.predicted = self.predicted_mean = on_all_rows(rows, estimate.estimate)
-        self.se = self.se_mean = on_all_rows(rows, estimate.se())
+        infinite = infinite_part(fit, rows.exog)
+        predicted = _in_the_limit(estimate.estimate, infinite, which)
+        self.predicted = self.predicted_mean = on_all_rows(rows, predicted)
+        self.se = self.se_mean = on_all_rows(rows, np.where(infinite == 0, estimate.se(), np.nan))
         self.df, self._noise = on_all_rows(rows, df), None
         if (
             fit.problem.is_gaussian

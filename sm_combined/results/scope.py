@@ -11,7 +11,7 @@ import pandas as pd
 from sm_combined.arrays import Bools, Ints
 from sm_combined.design.columns import as_numbers, name_rows
 from sm_combined.design.conditions import cells_of, fitted_rows_under, unordered_factors
-from sm_combined.design.design import NewData, Rows
+from sm_combined.design.design import MissingArgumentError, NewData, Rows
 from sm_combined.design.formula_rows import FormulaEncoder
 from sm_combined.design.frame import as_frame, per_row
 from sm_combined.errors import DataError, FormulaError, listing
@@ -84,6 +84,12 @@ def _partial_scope(
     """For each condition, the fitted rows with its values put in."""
     n_bytes = 24.0 * len(conditions) * fit.design.exog.size
     require_memory(n_bytes, "Averaging over what at= leaves out", "Name every variable in at=.")
+    # A bad value is reported for its row of at=, and not for every fitted row.
+    example = fit.design.encoder.fitted_table().iloc[np.zeros(len(conditions), int)]
+    example = example.set_axis(conditions.index).assign(
+        **{n: c.array for n, c in conditions.items()}
+    )
+    fit.design.rows(NewData(example, with_offset=False, submodels=SUBMODELS))
     usable = with_effects(fit, terms)
     records = conditions.to_dict("records")
     found = [fitted_rows_under(fit.design, condition, usable) for condition in records]
@@ -106,7 +112,7 @@ def given_scope(fit: Fit, terms: tuple[int, ...], new: NewData) -> Scope:
         rows = design.rows(replace(new, submodels=SUBMODELS))
         scope = Scope(rows, averaged=False, labels=rows.index)
         index, incomplete = rows.index, ~rows.complete
-    except (DataError, FormulaError):
+    except (FormulaError, MissingArgumentError):  # some variable is not named
         has_arguments = any(value is not None for value in new.arguments.values())
         if not isinstance(design.encoder, FormulaEncoder) or has_arguments:
             raise
