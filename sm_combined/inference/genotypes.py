@@ -333,9 +333,6 @@ class Genotypes(RowEstimate):
             variance = parameter_target(
                 self.fit, self.fit.coordinates.spans[self.known[0]].at.start
             )
-            genetic = np.clip(
-                df_of_skew(likelihood_skew(self.fit, variance)),
-                _FEWEST_DF,
-                max(genetic, _FEWEST_DF),
-            )
+            by_skew = float(df_of_skew(likelihood_skew(self.fit, variance)))
+            genetic = max(min(by_skew, genetic), _FEWEST_DF)
         return 1 / (share**2 / of_fixed_part + (1 - share) ** 2 / genetic)

@@ -54,7 +54,7 @@ def likelihood_skew(fit: Fit, target: Target) -> float:
         if point is None:
             continue
         deviance = 2 * (state.value - fit.problem.state(point, state.points, state).value)
-        errors = (target.at(point)[0] - estimate) / se
+        errors = float((target.at(point)[0] - estimate) / se)
         if np.isfinite(deviance) and abs(errors) < 1:
             return _matching_skew(errors, deviance)
     return 0.0

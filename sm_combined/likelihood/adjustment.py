@@ -102,9 +102,9 @@ class _Information(SparseLaplace):
             typical = known.information(at.shapes)
             weights = resolution * weights + (1 - resolution) * typical[""]
             in_shapes = self._in_predictors(typical, at.shapes)
-            curvature = self._curvature(at, weights)
-            if curvature is None:
+            if (blended := self._curvature(at, weights)) is None:
                 return None
+            curvature = blended
         predicted = curvature.factor.solve(self._collect(at, x * weights))
         residuals = x - self._spread(at, predicted)
         root, failed = lapack.dpotrf(residuals * weights @ x.T, lower=1)

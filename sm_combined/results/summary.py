@@ -14,7 +14,7 @@ from sm_combined.inference.dispersion import pseudo_likelihood_note, underdisper
 from sm_combined.results.tables import fit_statistics
 from sm_combined.results.text import Panel, Report, limit_headings, number, probability
 
-_LARGE_VARIANCE = 0.4  # of the log mean
+_LARGE_VARIANCE = 0.1  # of the log mean; above it, intervals by moments cover under 90%
 _RECIPROCALS = {"gamma_variance": "gamma_shape (1/variance)", "beta_dispersion": "beta_precision"}
 
 
