@@ -152,7 +152,7 @@ def times(
     -------
     Moments
     """
-    shapes = Shapes(weibull_shape, gamma_variance)
+    shapes = Shapes(r=weibull_shape, k=gamma_variance)
     return Moments(Weibull(True), intercept, genetic_variance, other_variance, shapes)
 
 

@@ -12,37 +12,27 @@ from sm_combined.errors import listing
 from sm_combined.estimation.local import Peak
 from sm_combined.estimation.newton import Quadratic
 from sm_combined.estimation.problem import Problem, State
-from sm_combined.likelihood.shapes import ARGUMENTS
+from sm_combined.families.parameters import Role
 
-PARETO_LIMIT = (
-    "The likelihood has no maximum: it is highest in the Pareto limit, where the Weibull shape "
-    "goes to infinity and the gamma shape to 0. Small samples often do this. Fit the model with "
-    "overdispersion=False, or add data."
-)
-
-
-EXACT_TIMES = (
-    "The likelihood has no maximum: the Weibull shape goes to infinity, because the fixed and "
-    "random effects can fit the times exactly, as when all times are equal, or in a small sample "
-    "with one record to an individual. Simplify the model, or add data."
-)
 _NOR_THE_REST = "Those did not converge either."
-# A shape beyond this describes the rounding of the times, not their spread.
-ROUNDING_SHAPE = 1e9
+# A power beyond this describes the rounding of the times, not their spread.
+ROUNDING_POWER = 1e9
 
 
-def _shape_runs_away(problem: Problem, shape: float) -> bool:
-    log_time = problem.family.shape_covariate(problem.design.response)
-    if "r" not in problem.family.symbols or log_time is None:
+def _power_runs_away(problem: Problem, power: float) -> bool:
+    covariate = problem.family.shape_covariate(problem.design.response)
+    if problem.family.ridge is None or covariate is None:
         return False
-    return shape >= ROUNDING_SHAPE or shape * log_time.std() > 200
+    return power >= ROUNDING_POWER or power * covariate.std() > 200
 
 
 def _name_limit(problem: Problem, state: State) -> str:
-    """Which effect has taken all the variation from a Weibull whose shape has run away."""
-    k = np.max(problem.coordinates.shapes(state.point).k)
+    """Which effect has taken all the variation from a family whose power has run away."""
+    ridge = problem.family.ridge
+    assert ridge is not None
+    k = np.max(problem.coordinates.shape_value(state.point, Role.OVERDISPERSION))
     normal = state.point[problem.coordinates.random]
-    return PARETO_LIMIT if k > 4 and k**2 > normal @ normal else EXACT_TIMES
+    return ridge.at_the_end if k > 4 and k**2 > normal @ normal else ridge.infinite_power
 
 
 def infinite_coefficients(problem: Problem) -> Bools:
@@ -96,14 +86,18 @@ def _submodel_at_its_end(problem: Problem, state: State) -> str | None:
     for symbol, part in problem.coordinates.parts.items():
         if part.submodel is None:
             continue
-        values, what = getattr(shapes, symbol), ARGUMENTS[symbol]
-        if symbol == "z" and (certain := values > 0.999).any():
+        values, what = shapes[symbol], part.shape.argument
+        if part.shape.role is Role.INFLATION and (certain := values > 0.999).any():
             levels = np.array(part.names)[part.submodel.matrix[certain].any(axis=0)]
             return (
                 f"The inflation tends to 1 in {name_rows(index, certain)}, which have only zeros; "
                 f"see {listing(levels)}. Remove those rows, or merge levels."
             )
-        if part.is_linked and symbol != "v" and (vanishing := values < 1e-6).any():
+        if (
+            part.is_linked
+            and part.shape.role is not Role.RESIDUAL
+            and (vanishing := values < 1e-6).any()
+        ):
             return (
                 f"The {what} tends to 0 in {vanishing.sum()} of {values.size} rows, so its "
                 f"coefficients have no finite estimate. Use {what}='~ 1' or a single factor, which "
@@ -139,10 +133,10 @@ def _diagnose_finite(problem: Problem, peak: Peak, out_of_steps: bool) -> str | 
     stationary = model.decrement < 1e-6 + problem.rounding_error
     # Towards an optimum at infinity the slope dies away too, but the Newton step does not.
     settled = model.curvatures[0] > 1e-7 and abs(model.newton).max() < 1e-2
-    shape = problem.coordinates.shapes(state.point).r
-    if stationary and settled and not peak.halted and shape < ROUNDING_SHAPE:
+    power = problem.coordinates.power(state.point)
+    if stationary and settled and not peak.halted and power < ROUNDING_POWER:
         return None
-    if peak.halted or _shape_runs_away(problem, shape):
+    if peak.halted or _power_runs_away(problem, power):
         return _name_limit(problem, state)
     if not all(
         span.term.covariance.is_valid(state.point[span.at]) for span in problem.coordinates.spans

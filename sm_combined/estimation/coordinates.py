@@ -1,14 +1,15 @@
 """The coordinates in which a fit moves, and their map to the parameters that are reported.
 
-A point holds coefficients of the orthonormal design, the Weibull shape, the square roots of the
-gamma and residual variances, and the entries of each Cholesky factor L. Log time enters less its
-least-squares fit on the design. So there are no bounds but a positive shape, a boundary is an
-ordinary stationary point, and neither units nor origins affect the path.
+A point holds coefficients of the orthonormal design, the family's shapes, and the entries of each
+covariance. A shape that can vanish is there as its square root, and a covariance as its Cholesky
+factor L. A shape covariate, such as log time, enters less its least-squares fit on the design. So a
+boundary is an ordinary stationary point, and neither units nor origins affect the path.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import linalg
@@ -16,6 +17,7 @@ from scipy import linalg
 from sm_combined.arrays import Bools, Floats
 from sm_combined.design.terms import RandomTerm
 from sm_combined.families.base import Shapes
+from sm_combined.families.parameters import Role
 from sm_combined.likelihood.base import Setting
 
 
@@ -28,48 +30,71 @@ class _Span:
 class Coordinates:
     """The layout of a point. Reported parameters have the same positions."""
 
-    def __init__(self, setting: Setting, tilt: Floats) -> None:
+    def __init__(self, setting: Setting, covariate_fit: Floats) -> None:
         design = setting.design
-        #: ``exog @ whiten`` is orthonormal, and ``tilt`` fits the shape covariate on it.
-        self.whiten, self.tilt, self._setting = setting.whiten, tilt, setting
+        self._setting = setting
+        #: ``exog @ whiten`` is orthonormal.
+        self.whiten = setting.whiten
+        #: The least-squares coefficients of the family's shape covariate on that.
+        self.covariate_fit = covariate_fit
         self.fixed = slice(0, len(design.exog_names))
         self.parts = setting.layout.parts
-        #: Of the shapes that are one number.
-        self.position = {s: part.at.start for s, part in self.parts.items() if not part.submodel}
-        self.names = [*design.exog_names, *(n for part in self.parts.values() for n in part.names)]
-        self._linked = [
-            (p.at, p.submodel.transform) for p in self.parts.values() if p.submodel and p.is_linked
-        ]
+        self.part = setting.layout.part
+        parts = self.parts.values()
+        #: By role, of the shapes that are one number.
+        self.position = {part.shape.role: part.at.start for part in parts if not part.submodel}
+        self._linked = [(p.at, p.submodel.transform) for p in parts if p.submodel and p.is_linked]
         self.spans = list(map(_Span, design.terms, setting.term_slices))
+        self.names = [*design.exog_names, *(name for part in parts for name in part.names)]
         self.names += [name for term in design.terms for name in term.parameter_names]
         self.size = len(self.names)
         self.random = slice(setting.shape_slice.stop, self.size)
-        #: The roots that the likelihoods take as variances.
-        self.is_squared: Bools = self.mask("k") | self.mask("p") | self.mask("v") | self.mask("z")
-        self._lowest = setting.lowest_gamma * self.mask("k")
+
+        #: The shapes that can vanish. A point holds their square roots.
+        self.is_squared: Bools = np.zeros(self.size, bool)
+        #: The other shapes that are not on a link scale.
+        self.is_positive: Bools = np.zeros(self.size, bool)
+        #: The upper end of each reported parameter's range.
+        self.highest = np.full(self.size, np.inf)
+        self._least_scale = np.full(self.size, 0.5 * setting.unit)
+        self._least_scale[self.fixed] = setting.unit
+        for part in parts:
+            if part.is_linked:
+                self._least_scale[part.at] = 1.0
+                continue
+            self.is_squared[part.at] = part.shape.can_vanish
+            self.is_positive[part.at] = not part.shape.can_vanish
+            self.highest[part.at] = part.shape.highest
+        self._least_scale[self.is_positive] = 0.0  # so that their steps are relative
+        self._lowest = setting.lowest_overdispersion * self.mask(Role.OVERDISPERSION)
+
         #: The square roots of variances and of pivots: zero there is a boundary.
         self.is_root: Bools = self.is_squared.copy()
-        self._floor = np.where(self.mask("r"), 0.0, 0.5 * setting.unit)
-        self._floor[self.fixed] = setting.unit
-        for at, _ in self._linked:
-            self._floor[at] = 1.0
         for span in self.spans:
             covariance = span.term.covariance
             self.is_root[span.at] = covariance.is_variance & covariance.is_bounded
-            self._floor[span.at] = covariance.step_scales(setting.unit)
-        #: The reported parameters that cannot be negative, the Weibull shape aside.
+            self._least_scale[span.at] = covariance.step_scales(setting.unit)
+        #: The reported parameters that can be zero and not negative.
         self.is_bounded: Bools = self.is_root & (self._lowest == 0)
 
-    def mask(self, symbol: str) -> Bools:
-        """True at this shape's positions, if it is estimated and not on a link scale."""
+    def mask(self, role: Role) -> Bools:
+        """True at the positions of the shape with this role, unless it is on a link scale."""
         mask = np.zeros(self.size, bool)
-        if symbol in self.parts and not self.parts[symbol].is_linked:
-            mask[self.parts[symbol].at] = True
+        if (part := self.part(role)) is not None and not part.is_linked:
+            mask[part.at] = True
         return mask
+
+    def shape_value(self, point: Floats, role: Role) -> Any:
+        """That of the shape with this role, or the neutral one."""
+        return self._setting.family.value(self.shapes(point), role)
+
+    def power(self, point: Floats) -> float:
+        """What multiplies the family's shape covariate."""
+        return point[self.position[Role.POWER]] if Role.POWER in self.position else 1.0
 
     def scale(self, point: Floats) -> Floats:
         """What counts as a long step in each coordinate."""
-        return np.maximum(self._floor, abs(point))
+        return np.maximum(self._least_scale, abs(point))
 
     def squared(self, point: Floats) -> Floats:
         """The point with the shapes that are variances in place of their roots."""
@@ -84,8 +109,7 @@ class Coordinates:
 
     def coefficients(self, point: Floats) -> Floats:
         """The fixed effects, in the units of the data."""
-        shape = point[self.position["r"]] if "r" in self.position else 1.0
-        return self.whiten @ (point[self.fixed] - shape * self.tilt)
+        return self.whiten @ (point[self.fixed] - self.power(point) * self.covariate_fit)
 
     def reported(self, point: Floats) -> Floats:
         params = self.squared(point)
@@ -100,8 +124,8 @@ class Coordinates:
         """The derivatives of the reported parameters (rows) in the point, or in its `squared`."""
         jacobian = np.eye(self.size)
         jacobian[self.fixed, self.fixed] = self.whiten
-        if "r" in self.position:
-            jacobian[self.fixed, self.position["r"]] = -self.whiten @ self.tilt
+        if Role.POWER in self.position:
+            jacobian[self.fixed, self.position[Role.POWER]] = -self.whiten @ self.covariate_fit
         for at, transform in self._linked:
             jacobian[at, at] = transform
         if in_root:
@@ -117,12 +141,11 @@ class Coordinates:
         point = params.copy()
         for at, transform in self._linked:
             point[at] = linalg.solve_triangular(transform, params[at])
-        shapes = self._setting.shapes(point)
-        if not shapes.are_valid(self._setting.lowest_gamma):
+        if not self._setting.is_in_range(point):
             return None
         if self.whiten.size:
             point[self.fixed] = linalg.lu_solve(linalg.lu_factor(self.whiten), params[self.fixed])
-        point[self.fixed] += shapes.r * self.tilt
+        point[self.fixed] += self.power(point) * self.covariate_fit
         point[self.is_squared] = np.sqrt((params - self._lowest)[self.is_squared])
         for span in self.spans:
             entries = span.term.covariance.entries(
@@ -138,8 +161,8 @@ class Coordinates:
         point = self.locate(params)
         if point is None:
             raise ValueError(
-                f"{what} are out of range: values must be finite, variances not negative, the "
-                "Weibull shape positive, and covariances those of a valid matrix."
+                f"{what} are out of range: values must be finite, variances not negative, "
+                "shapes positive, and covariances those of a valid matrix."
             )
         return point
 

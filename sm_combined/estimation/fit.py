@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -14,11 +15,13 @@ from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.convergence import infinite_coefficients, is_usable
 from sm_combined.estimation.coordinates import Coordinates
 from sm_combined.estimation.marginal_form import MarginalForm
+from sm_combined.estimation.plan import Plan, Request
 from sm_combined.estimation.points import accuracy_goal
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.search import Optimum
 from sm_combined.estimation.working_effects import quasi_posterior
 from sm_combined.families.base import Family, Shapes
+from sm_combined.families.parameters import Role
 from sm_combined.likelihood.base import Posterior
 
 
@@ -63,6 +66,18 @@ class Fit:
         return self.problem.family
 
     @property
+    def plan(self) -> Plan:
+        return self.problem.plan
+
+    @property
+    def request(self) -> Request:
+        """What fits another model as this one was, down to a number of points that fell short."""
+        request = self.plan.request
+        if request.method == "auto" and self.falls_short:
+            return request.with_points(self.optimum.state.points)
+        return request
+
+    @property
     def coordinates(self) -> Coordinates:
         return self.problem.coordinates
 
@@ -73,6 +88,10 @@ class Fit:
     @cached_property
     def shapes(self) -> Shapes:
         return self.coordinates.shapes(self.point)
+
+    def shape_value(self, role: Role) -> Any:
+        """That of the shape with this role, or the neutral one if the family has none."""
+        return self.family.value(self.shapes, role)
 
     @cached_property
     def profile_ends(self) -> dict[tuple[int, float], Floats | None]:
@@ -129,11 +148,6 @@ class Fit:
         """The maximum of what the estimates maximise."""
         return self.optimum.state.value
 
-    @property
-    def is_restricted(self) -> bool:
-        """Whether the variances allow for the fixed effects having been estimated."""
-        return self.problem.adjusted or self.problem.criterion in ("reml", "rspl", "rmpl")
-
     @cached_property
     def is_usable(self) -> bool:
         """Whether this is a maximum, in all but the coefficients that are infinite."""
@@ -142,8 +156,7 @@ class Fit:
     @property
     def n_finite(self) -> int:
         """How many of the fixed effects' coordinates are finite. They come first."""
-        separation = self.problem.separation
-        return self.coordinates.fixed.stop - (separation.count if separation else 0)
+        return self.problem.setting.n_finite
 
     @cached_property
     def ordinary_rows(self) -> Bools:
@@ -195,7 +208,7 @@ class Fit:
 
     @property
     def has_negative_gamma(self) -> bool:
-        return bool(np.any(self.shapes.k < 0))
+        return bool(np.any(self.shape_value(Role.OVERDISPERSION) < 0))
 
     @property
     def falls_short(self) -> bool:
@@ -217,7 +230,7 @@ class Fit:
     def require_distribution(self, wanted: str) -> None:
         """Refuse what needs the whole distribution to exist."""
         self.require_normal_effects(wanted)
-        if self.has_negative_gamma or self.shapes.p != 1:
+        if self.has_negative_gamma or self.shape_value(Role.SCALE) != 1:
             cause = "a negative gamma variance" if self.has_negative_gamma else "a residual scale"
             raise NotEstimableError(
                 f"There are no {wanted}: with {cause} the fit describes moments only, not a "
@@ -228,12 +241,12 @@ class Fit:
         """The shapes for these rows."""
         params = self.coordinates.squared(self.point if point is None else point)
         shapes = self.problem.setting.layout.shapes(params, rows.submodels)
-        return shapes if rows.trials is None else shapes._replace(n=rows.trials)
+        return shapes.with_trials(rows.trials)
 
     @cached_property
     def posterior(self) -> Posterior:
         self.require_normal_effects("predicted effects")
-        if self.problem.criterion == "moments":
+        if self.problem.plan.is_by_moments:
             self.require_maximum("predicted effects")
             return quasi_posterior(self.problem, self.point)
         return self.problem.likelihood.posterior(self.optimum.state.evaluation)

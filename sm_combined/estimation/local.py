@@ -8,7 +8,7 @@ import numpy as np
 
 from sm_combined.arrays import Bools, Floats
 from sm_combined.estimation.newton import Effort, Halt, Quadratic, climb
-from sm_combined.estimation.points import Rule, choose_points, first_points, is_costly, is_large
+from sm_combined.estimation.points import choose_points, first_points, is_costly, is_large
 from sm_combined.estimation.problem import Problem, State
 
 # A short rule can flatter a large variance, so the points are reviewed this often.
@@ -61,12 +61,11 @@ def _patience(problem: Problem) -> int:
     Those cost a gradient for each parameter, and a trajectory can have dozens.
     """
     count = sum(len(term.parameter_names) for term in problem.design.terms if term.axis)
-    return min(4 * count, 150) if problem.is_gaussian else 0
+    return min(4 * count, 150) if problem.family.is_linear else 0
 
 
 def local_maximum(
     problem: Problem,
-    rule: Rule,
     start: Floats,
     free: Bools,
     effort: Effort,
@@ -81,10 +80,10 @@ def local_maximum(
     """
     # Standard errors shrink with the data, so this is a fixed accuracy of the estimates.
     tolerance = 1e-8 if scouting else min(1e-13 * max(problem.n_rows, 100), 1e-7)
-    if problem.adjusted:  # its gradient comes in part from differences
+    if problem.plan.is_adjusted:  # its gradient comes in part from differences
         tolerance = max(tolerance, 1e-9)
-    state = problem.state(start, points or first_points(problem, rule), near)
-    can_add_points = problem.likelihood.dimensions and rule.points != 1
+    state = problem.state(start, points or first_points(problem), near)
+    can_add_points = problem.likelihood.dimensions and problem.plan.points != 1
     # A rough stage uses fewer points than are needed, and so a loose tolerance.
     rough = 1.0 if points is None and can_add_points and is_large(problem) else 0.0
     reviewed_at, error = None, np.nan
@@ -97,7 +96,7 @@ def local_maximum(
             return Peak(state, free, error, halted=True)
         point, needed = state.point, state.points
         if reviewed_at is None or abs(point - reviewed_at).max() > 0.02:
-            needed, error = choose_points(problem, rule, point, state.evaluation, state.points)
+            needed, error = choose_points(problem, point, state.evaluation, state.points)
             reviewed_at = point
         if rough and is_costly(problem, needed) and needed > 5 > state.points:
             state, reviewed_at, rough = problem.state(point, 5, state), None, 1e-4

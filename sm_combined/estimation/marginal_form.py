@@ -18,6 +18,7 @@ from sm_combined.arrays import Floats
 from sm_combined.covariance.character import CharacterProcess
 from sm_combined.design.design import Rows
 from sm_combined.estimation.problem import Problem
+from sm_combined.families.parameters import Role
 from sm_combined.likelihood.correlated import CorrelatedEquations
 from sm_combined.likelihood.gaussian import GaussianLikelihood
 from sm_combined.likelihood.henderson import Equations
@@ -103,4 +104,6 @@ class MarginalForm:
         assert isinstance(equations, CorrelatedEquations)
         variances = 1 / equations.precision[equations.absorption.layout.diagonal]
         means = problem.design.response.recorded - variances * equations.of_errors.scaled
-        return means, (variances - problem.coordinates.shapes(self.point).v).clip(0)
+        return means, (variances - problem.coordinates.shape_value(self.point, Role.RESIDUAL)).clip(
+            0
+        )

@@ -12,11 +12,10 @@ from sm_combined.design.columns import name_rows
 from sm_combined.errors import DataError, NotEstimableError
 from sm_combined.estimation.convergence import diagnose_separation
 from sm_combined.estimation.moments import MomentEquations
-from sm_combined.estimation.points import Rule
 from sm_combined.estimation.problem import Problem, State
 from sm_combined.estimation.search import Optimum, maximise
-from sm_combined.families.base import Shapes
 from sm_combined.families.log_link import LogLinkFamily
+from sm_combined.families.parameters import Role
 from sm_combined.likelihood.base import Evaluation
 from sm_combined.linalg.nested import Tree
 
@@ -60,7 +59,7 @@ class _Inversion:
 
     def __init__(self, problem: Problem, family: LogLinkFamily, order: list[int]) -> None:
         self._coordinates, self._family, self._order = problem.coordinates, family, order
-        self._level, self._lowest = problem.level, problem.setting.lowest_gamma
+        self._level, self._lowest = problem.level, problem.setting.lowest_overdispersion
 
     def __call__(self, estimate: Floats) -> Floats:
         coordinates, family = self._coordinates, self._family
@@ -69,20 +68,19 @@ class _Inversion:
         point = np.zeros(coordinates.size)
         shift = family.log_mean(np.zeros(1), variances.sum(keepdims=True), shapes)
         fixed = (estimate[coordinates.fixed] - shift * self._level) / family.mean_slope(shapes)
-        point[coordinates.fixed] = fixed + r * coordinates.tilt
-        point[coordinates.mask("r")], point[coordinates.mask("k")] = (
-            r,
-            np.sqrt(shapes.k - self._lowest),
-        )
+        point[coordinates.fixed] = fixed + r * coordinates.covariate_fit
+        point[coordinates.mask(Role.POWER)] = r
+        k = family.value(shapes, Role.OVERDISPERSION)
+        point[coordinates.mask(Role.OVERDISPERSION)] = np.sqrt(k - self._lowest)
         point[[coordinates.spans[t].at.start for t in self._order]] = variances
         return point
 
 
 def _weibull_shape(problem: Problem, most_steps: int) -> tuple[float, float, str | None]:
     """The likelihood's shape, its variance, and why there is none if so."""
-    if (position := problem.coordinates.position.get("r")) is None:
+    if (position := problem.coordinates.position.get(Role.POWER)) is None:
         return 1.0, 0.0, None
-    optimum = maximise(problem, Rule(), None, most_steps)
+    optimum = maximise(problem, None, most_steps)
     failure = optimum.failure and f"The Weibull shape comes from the likelihood. {optimum.failure}"
     return optimum.state.point[position], optimum.covariance[position, position], failure
 
@@ -97,11 +95,11 @@ def _covariance(invert: _Inversion, estimate: Floats, spread: Floats) -> Floats:
     return np.transpose(moves) @ spread @ moves
 
 
-def method_of_moments(plain: Problem, rule: Rule, most_steps: int) -> tuple[Problem, Optimum]:
+def method_of_moments(plain: Problem, problem: Problem, most_steps: int) -> tuple[Problem, Optimum]:
     """The problem without bounds, and the solution of the moment equations in its coordinates."""
     family, order = plain.family, _finest_first(plain)
     assert isinstance(family, LogLinkFamily)
-    problem, size = plain.unbounded().using("moments"), plain.coordinates.size
+    size = plain.coordinates.size
     point, covariance, replicates, count = (
         np.full(size, np.nan),
         np.full((size, size), np.nan),
@@ -112,7 +110,7 @@ def method_of_moments(plain: Problem, rule: Rule, most_steps: int) -> tuple[Prob
     failure = diagnose_separation(plain) if plain.separation else failure
     if failure is None:
         tree = Tree([plain.design.terms[t].codes for t in order], plain.n_rows)
-        equations = MomentEquations(plain, family, tree, Shapes(r=shape))
+        equations = MomentEquations(plain, family, tree, family.shapes_by_role({Role.POWER: shape}))
         try:
             with np.errstate(all="ignore"):
                 estimate, count, settled = equations.solve(max(most_steps, 1))
@@ -122,10 +120,11 @@ def method_of_moments(plain: Problem, rule: Rule, most_steps: int) -> tuple[Prob
                         "no solution when few groups have two or more informative records, as with "
                         "mostly zeros or mostly single records. Use the likelihood."
                     )
-                k = family.invert(
+                shapes = family.invert(
                     estimate[-tree.depth - 1], estimate[estimate.size - tree.depth :], shape
-                )[1].k
-                problem = problem.with_lowest_gamma(-1 - 2 * abs(k))
+                )[1]
+                k = family.value(shapes, Role.OVERDISPERSION)
+                problem = problem.with_lowest_overdispersion(-1 - 2 * abs(k))
                 left_out, spread = equations.jackknife(estimate)
             invert = _Inversion(problem, family, order)
             estimate, left_out = (
@@ -143,9 +142,7 @@ def method_of_moments(plain: Problem, rule: Rule, most_steps: int) -> tuple[Prob
     state = State(
         point, 1, np.nan, np.zeros(size), np.zeros((size, size)), Evaluation(point, np.empty(0))
     )
-    return problem, Optimum(
-        rule, state, np.ones(size, bool), covariance, 0.0, count, failure, replicates
-    )
+    return problem, Optimum(state, np.ones(size, bool), covariance, 0.0, count, failure, replicates)
 
 
 def _replicates(invert: _Inversion, left_out: Floats) -> Floats | None:

@@ -9,7 +9,7 @@ import numpy as np
 from statsmodels.base.model import LikelihoodModel
 
 from sm_combined.arrays import Floats
-from sm_combined.estimation.points import Rule, choose_points
+from sm_combined.estimation.points import choose_points
 from sm_combined.estimation.problem import Problem, State
 
 OPTIMISERS = ("newton", "bfgs", "lbfgs", "nm", "powell")
@@ -37,9 +37,9 @@ class _InCoordinates(LikelihoodModel):
         return self._at(params).hessian
 
 
-def run_optimiser(problem: Problem, rule: Rule, start: Floats, method: str, maxiter: int) -> Floats:
+def run_optimiser(problem: Problem, start: Floats, method: str, maxiter: int) -> Floats:
     """The best point that the optimiser visits."""
-    points = choose_points(problem, rule, start).points
+    points = choose_points(problem, start).points
     model = _InCoordinates(problem, problem.state(start, points))
     # Convergence is judged afterwards, so the optimiser's own complaints say nothing.
     # Plain Newton steps can also land where the Hessian is singular.

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
-from typing import Any
 
 import numpy as np
 
-from sm_combined.arrays import Floats
+from sm_combined.arrays import Bools, Floats
 from sm_combined.covariance.unbounded import UnboundedCovariance
 from sm_combined.design.design import Design
-from sm_combined.design.separation import find_separation
+from sm_combined.design.separation import Separation, find_separation
 from sm_combined.errors import DataError
 from sm_combined.estimation.coordinates import Coordinates
+from sm_combined.estimation.plan import Integrator, Plan, Request, Solver, choose_plan
 from sm_combined.families.base import Family
-from sm_combined.families.gaussian import Gaussian
+from sm_combined.families.parameters import Role
 from sm_combined.likelihood.absorbed import Absorption, absorbed_terms
 from sm_combined.likelihood.adjustment import Adjustment, CoxReid
 from sm_combined.likelihood.base import Detail, Evaluation, Likelihood, Setting
@@ -55,54 +54,136 @@ class State:
         return self.evaluation.value + (self.adjustment.value if self.adjustment else 0.0)
 
 
+@dataclass(frozen=True, eq=False)
 class Problem:
-    """What is to be maximised.
+    """A model under a plan: the function that a search maximises.
 
-    ``criterion`` is "ml", "reml", "ep" (expectation propagation), a pseudo-likelihood or "moments".
-    Problems with the same random terms can share a ``system``, so that it is ordered only once.
+    `of` makes one. Every other is derived from that by `under`, `linearised` or `holding`, and
+    shares with it whatever need not be computed again.
     """
 
-    def __init__(
-        self, family: Family, design: Design, system: Callable[[], MixedSystem] | None = None
-    ) -> None:
-        self.family, self.design, self.criterion = family, design, "ml"
-        self.adjusted = False  # for the fixed effects, which only `state` takes into account
-        self.expansion: Floats | None = None  # the predictor that it is linearised about
-        self.system = system or cache(lambda: MixedSystem(design.terms))
-        self.n_rows, self.is_gaussian = len(design.index), isinstance(family, Gaussian)
-        #: The positions of the terms that are part of the residual covariance.
-        self.absorbed = absorbed = absorbed_terms(design.terms, "v" in family.symbols)
-        self._absorption = cache(lambda: Absorption(design.terms, absorbed))
-        whiten = invert_triangular(design.exog_factor)
-        self.separation = find_separation(design, whiten)
-        self._whiten = whiten if self.separation is None else whiten @ self.separation.rotation
-        covariate = family.shape_covariate(design.response)
-        tilt = np.zeros(len(whiten)) if covariate is None else self.project(covariate)
-        self.centre = self.predictor(tilt)
-        self.setting = Setting(family, design, self._whiten, self.centre, self._unit())
-        self.coordinates = Coordinates(self.setting, tilt)
-        #: False for the coordinates that have no finite optimum, and are held far out.
-        self.finite = np.ones(self.coordinates.size, bool)
-        if self.separation is not None:
-            self.finite[len(whiten) - self.separation.count : len(whiten)] = False
-        self.rounding_error = self.setting.rounding_error
+    setting: Setting
+    plan: Plan
+    separation: Separation | None
+    #: The least-squares coefficients of the family's shape covariate on the orthonormal design.
+    covariate_fit: Floats
+    #: Gives the sparse system, which problems with the same random terms order only once.
+    system: Callable[[], MixedSystem]
+    absorption: Callable[[], Absorption]
+    #: Under pseudo-likelihood, the predictor that the model is linearised about.
+    expansion: Floats | None = None
+    #: Coordinates that stay where a search starts.
+    held: Bools | None = None
+    #: The likelihoods of this setting that have been built.
+    _engines: dict[Hashable, Likelihood] = field(default_factory=dict)
 
-    def _unit(self) -> float:
-        if not self.is_gaussian:
-            return 1.0
-        y = self.design.response.recorded
-        errors = y + self.centre - self.design.offset
-        unit = float(np.sqrt(np.mean((errors - self.predictor(self.project(errors))) ** 2)))
-        if unit <= 1e-13 * abs(y).max():
-            raise DataError(
-                f"The fixed effects fit {self.design.response_name!r} exactly, so there is no "
-                "variance to estimate. Check that it varies, and is not among the terms."
-            )
-        return unit
+    @classmethod
+    def of(
+        cls, family: Family, design: Design, system: Callable[[], MixedSystem] | None = None
+    ) -> Problem:
+        """The plain likelihood of a family and a design."""
+        whiten = invert_triangular(design.exog_factor)
+        separation = find_separation(design, whiten)
+        n_finite = len(whiten)
+        if separation is not None:
+            whiten = whiten @ separation.rotation
+            n_finite -= separation.count
+        covariate = family.shape_covariate(design.response)
+        covariate_fit = np.zeros(len(whiten))
+        if covariate is not None:
+            covariate_fit = covariate @ design.exog @ whiten / len(design.index)
+        centre = design.exog @ (whiten @ covariate_fit)
+        setting = Setting(family, design, whiten, centre, 1.0, n_finite)
+        if family.is_linear:
+            setting = replace(setting, unit=_residual_deviation(setting))
+        has_residual = family.shape(Role.RESIDUAL) is not None
+        return cls(
+            setting,
+            choose_plan(setting, Request()),
+            separation,
+            covariate_fit,
+            system or cache(lambda: MixedSystem(design.terms)),
+            cache(lambda: Absorption(design.terms, absorbed_terms(design.terms, has_residual))),
+        )
+
+    def under(self, request: Request) -> Problem:
+        """The same model as this request would have it fitted."""
+        plan, setting = choose_plan(self.setting, request), self.setting
+        if plan == self.plan:
+            return self
+        if plan.request.residual_scale and not setting.family.scaled:
+            setting = replace(setting, family=replace(setting.family, scaled=True))
+        if plan.request.nobound and not self.plan.request.nobound:
+            terms = (replace(term, structure=UnboundedCovariance) for term in self.design.terms)
+            setting = replace(setting, design=replace(self.design, terms=tuple(terms)))
+        engines = self._engines if setting is self.setting else {}
+        return replace(self, setting=setting, plan=plan, _engines=engines)
+
+    def with_points(self, points: int) -> Problem:
+        """The same with a fixed number of points, if it is integrated by quadrature."""
+        if self.plan.integrator is not Integrator.QUADRATURE:
+            return self
+        return self.under(self.plan.request.with_points(points))
+
+    def holding(self, held: Bools) -> Problem:
+        """The same with these coordinates held too."""
+        return replace(self, held=held if self.held is None else held | self.held)
+
+    def with_lowest_overdispersion(self, lowest: float) -> Problem:
+        """The same with another bound on the overdispersion."""
+        setting = replace(self.setting, lowest_overdispersion=lowest)
+        return replace(self, setting=setting, _engines={})
+
+    def linearised(self, eta: Floats, is_bounded: bool = False) -> Problem:
+        """The pseudo-likelihood about this predictor.
+
+        Without bounds, the overdispersion may fall until some row has no variance left.
+        """
+        lowest = 0.0
+        if self.plan.request.nobound and self.family.overdispersion and not is_bounded:
+            lowest = -self.family.linearise(self.design.response, eta)[1].min()
+        return replace(self.with_lowest_overdispersion(lowest), expansion=eta)
+
+    @property
+    def family(self) -> Family:
+        return self.setting.family
+
+    @property
+    def design(self) -> Design:
+        return self.setting.design
+
+    @property
+    def n_rows(self) -> int:
+        return self.design.offset.size
+
+    @property
+    def centre(self) -> Floats:
+        return self.setting.centre
+
+    @property
+    def rounding_error(self) -> float:
+        return self.setting.rounding_error
+
+    @cached_property
+    def coordinates(self) -> Coordinates:
+        return Coordinates(self.setting, self.covariate_fit)
+
+    @cached_property
+    def finite(self) -> Bools:
+        """False for the coordinates that are held, such as those with no finite optimum."""
+        finite = np.ones(self.coordinates.size, bool) if self.held is None else ~self.held
+        finite[self.setting.n_finite : self.coordinates.fixed.stop] = False
+        return finite
+
+    @cached_property
+    def absorbed(self) -> list[int]:
+        """The positions of the terms that are part of the residual covariance."""
+        is_correlated = self.plan.solver is Solver.CORRELATED_RESIDUALS
+        return list(self.absorption().parts) if is_correlated else []
 
     def project(self, values: Floats) -> Floats:
         """The least-squares coefficients of these values on the orthonormal design."""
-        return values @ self.design.exog @ self._whiten / self.n_rows
+        return values @ self.design.exog @ self.setting.whiten / self.n_rows
 
     @cached_property
     def level(self) -> Floats:
@@ -116,74 +197,42 @@ class Problem:
 
     def predictor(self, coefficients: Floats) -> Floats:
         """The orthonormal design times these coefficients."""
-        return self.design.exog @ (self._whiten @ coefficients)
-
-    def using(self, criterion: str) -> Problem:
-        """The same problem under another criterion."""
-        return self if criterion == self.criterion else self._changed(criterion)
-
-    def _changed(self, criterion: str, **changes: Any) -> Problem:
-        other = copy.copy(self)
-        other.criterion, other.setting = criterion, replace(self.setting, **changes)
-        other.design, other.coordinates = (
-            other.setting.design,
-            Coordinates(other.setting, self.coordinates.tilt),
-        )
-        other.__dict__.pop("likelihood", None)
-        other.__dict__.pop("_cox_reid", None)
-        return other
-
-    def with_adjustment(self) -> Problem:
-        """The same problem, with its likelihood adjusted for the fixed effects."""
-        other = copy.copy(self)
-        other.adjusted = True
-        return other
-
-    @cached_property
-    def _cox_reid(self) -> CoxReid:
-        count = int(self.finite[self.coordinates.fixed].sum())
-        return CoxReid(self.likelihood, self.system(), count)
-
-    def unbounded(self) -> Problem:
-        """The same problem with covariances that may be negative."""
-        terms = tuple(replace(term, structure=UnboundedCovariance) for term in self.design.terms)
-        return self._changed(self.criterion, design=replace(self.design, terms=terms))
-
-    def with_lowest_gamma(self, lowest: float) -> Problem:
-        """The same problem with another bound on the gamma variance."""
-        return self._changed(self.criterion, lowest_gamma=lowest)
-
-    def linearised(self, method: str, eta: Floats, nobound: bool) -> Problem:
-        """The pseudo-likelihood about this predictor."""
-        working, known = self.family.linearise(self.design.response, eta)
-        other = self._changed(
-            method, lowest_gamma=-known.min() * (nobound and self.family.overdispersion)
-        )
-        other.expansion = eta
-        other.likelihood = PseudoResiduals(
-            other.setting, self.system(), working, known, method[0] == "r"
-        )
-        return other
-
-    @property
-    def is_linear(self) -> bool:
-        """Whether the likelihood is a linear mixed model's, if only for a working response."""
-        return self.is_gaussian or self.expansion is not None
+        return self.design.exog @ (self.setting.whiten @ coefficients)
 
     @cached_property
     def likelihood(self) -> Likelihood:
-        setting, terms = self.setting, self.design.terms
-        if self.absorbed:
-            return CorrelatedResiduals(setting, self._absorption(), self.criterion == "reml")
-        if self.is_gaussian:
-            return EstimatedResiduals(setting, self.system(), self.criterion == "reml")
-        if self.criterion == "ep" and terms:
+        """The engine that the plan names, without any adjustment."""
+        plan = self.plan
+        key = (plan.solver, plan.is_propagation, plan.is_linear, plan.is_reml)
+        if key not in self._engines:
+            self._engines[key] = self._engine()
+        return self._engines[key]
+
+    def _engine(self) -> Likelihood:
+        plan, setting = self.plan, self.setting
+        if plan.is_by_moments:
+            raise NotImplementedError("A fit by moments has no likelihood. Build the model afresh.")
+        if plan.is_pseudo:
+            assert self.expansion is not None
+            working, known = self.family.linearise(self.design.response, self.expansion)
+            return PseudoResiduals(setting, self.system(), working, known, plan.is_restricted)
+        if plan.solver is Solver.CORRELATED_RESIDUALS:
+            return CorrelatedResiduals(setting, self.absorption(), plan.is_restricted)
+        if plan.is_linear:
+            return EstimatedResiduals(setting, self.system(), plan.is_restricted)
+        if plan.is_propagation:
             return Propagation(setting, self.system())
-        if len(terms) <= 1 and not any(term.relationship for term in terms):
+        if plan.solver is Solver.BY_GROUP:
             return GroupedLikelihood(setting)
-        if (positions := nesting(terms)) is not None:
+        if plan.solver is Solver.NESTED:
+            positions = nesting(self.design.terms)
+            assert positions is not None
             return NestedQuadrature(setting, self.system(), positions)
         return SparseLaplace(setting, self.system())
+
+    @cached_property
+    def _cox_reid(self) -> CoxReid:
+        return CoxReid(self.likelihood, self.system(), self.setting.n_finite)
 
     def values(self, point: Floats, points: int, near: Evaluation | None = None) -> Evaluation:
         """The plain log-likelihood, without derivatives."""
@@ -209,7 +258,7 @@ class Problem:
         gradient = evaluation.scores.sum(axis=1)
         hessian = evaluation.hessian
         adjustment = None
-        if self.adjusted:
+        if self.plan.is_adjusted:
             earlier = near.adjustment if near is not None else None
             is_current = near is not None and evaluation is near.evaluation
             adjustment = self._cox_reid.evaluate(evaluation, points, exact, earlier, is_current)
@@ -222,6 +271,18 @@ class Problem:
         hessian = hessian * slopes * slopes[:, None]
         hessian += np.diag(2 * gradient * self.coordinates.is_squared)
         return State(point, points, value, gradient * slopes, hessian, evaluation, adjustment)
+
+
+def _residual_deviation(setting: Setting) -> float:
+    """Of measurements about their least-squares fit, which is the unit of a linear model."""
+    design = setting.design
+    deviation = float(np.sqrt(np.mean(setting.errors**2)))
+    if deviation <= 1e-13 * abs(design.response.recorded).max():  # no more than rounding
+        raise DataError(
+            f"The fixed effects fit {design.response_name!r} exactly, so there is no variance to "
+            "estimate. Check that it varies, and is not among the terms."
+        )
+    return deviation
 
 
 def _serves(state: State, point: Floats, points: int, detail: Detail) -> bool:

@@ -16,10 +16,10 @@ from sm_combined.estimation.convergence import diagnose
 from sm_combined.estimation.fixed_point import fixed_point
 from sm_combined.estimation.local import local_maximum
 from sm_combined.estimation.newton import Effort, climb
-from sm_combined.estimation.points import Rule
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.search import Optimum, record
 from sm_combined.estimation.start import starting_point
+from sm_combined.families.parameters import Role
 
 _TOLERANCE = 1e-8
 _AT_THE_BOUND = (
@@ -35,17 +35,18 @@ _CONFOUNDED = (
 class _Passes:
     """Each call fits the model linearised about a predictor, and gives the next predictor."""
 
-    def __init__(self, problem: Problem, rule: Rule, point: Floats) -> None:
-        self._plain, self._rule = problem, rule
+    def __init__(self, problem: Problem, point: Floats) -> None:
+        self._plain = problem
         self.problem, self.point, self.count = problem, point, 0
 
     def __call__(self, eta: Floats) -> Floats:
-        plain, rule, gamma = self._plain, self._rule, self._plain.coordinates.mask("k")
-        k = self.problem.coordinates.shapes(self.point).k
+        plain, request = self._plain, self._plain.plan.request
+        gamma = plain.coordinates.mask(Role.OVERDISPERSION)
+        k = self.problem.coordinates.shape_value(self.point, Role.OVERDISPERSION)
         # The first pass expands about the data themselves, which says little about the bound.
-        self.problem = problem = plain.linearised(rule.method, eta, rule.nobound and self.count > 0)
+        self.problem = problem = plain.linearised(eta, is_bounded=self.count == 0)
         self.count += 1
-        lowest = problem.setting.lowest_gamma
+        lowest = problem.setting.lowest_overdispersion
         room = max(k - lowest, -1e-2 * lowest * (k - lowest < -1e-4 * lowest))
         point = np.where(gamma, np.sqrt(room), self.point)
         for _ in range(30):  # negative components that suited the last pass may not suit this one
@@ -59,47 +60,52 @@ class _Passes:
         if state.value == -np.inf:
             return np.full(eta.size, np.nan)
         fitted = problem.predictor(state.point[problem.coordinates.fixed]) + problem.design.offset
-        if rule.method in ("rspl", "mspl"):  # the marginal methods expand about zero effects
+        if request.method in ("rspl", "mspl"):  # the marginal methods expand about zero effects
             fitted += problem.system().to_rows(state.evaluation.modes, eta.size)
         return eta + np.clip(fitted - eta, -3, 3)
 
 
-def freed(problem: Problem, rule: Rule) -> Problem:
-    """The problem with the residual scale and the lack of bounds that the rule asks for."""
-    if rule.residual_scale:
-        problem = Problem(replace(problem.family, scaled=True), problem.design, problem.system)
-    return problem.unbounded() if rule.nobound else problem
+def _start(model: Problem, problem: Problem, start: Floats | None) -> Floats:
+    """The first point, from any reported parameters of the model itself."""
+    bounded = model.under(replace(problem.plan.request, nobound=False))
+    if start is None:
+        params = bounded.coordinates.reported(starting_point(bounded))
+    else:
+        params = np.ones(bounded.coordinates.size)  # which is where a residual scale starts
+        params[~bounded.coordinates.mask(Role.SCALE)] = start
+    is_variance = bounded.coordinates.is_squared
+    params[is_variance] = params[is_variance].clip(0)
+    return problem.coordinates.point_of(params, "start_params")
 
 
 def pseudo_likelihood(
-    problem: Problem, rule: Rule, start: Floats | None, most_passes: int
+    model: Problem, problem: Problem, start: Floats | None, most_passes: int
 ) -> tuple[Problem, Optimum]:
     """The last linearised problem and its optimum. ``start`` holds reported parameters."""
-    problem = freed(problem, replace(rule, nobound=False))
-    params = (
-        problem.coordinates.reported(starting_point(problem)) if start is None else start.copy()
-    )
-    params[problem.coordinates.is_squared] = params[problem.coordinates.is_squared].clip(0)
-    problem = problem.unbounded() if rule.nobound else problem
-    passes = _Passes(problem, rule, problem.coordinates.point_of(params, "start_params"))
+    request = problem.plan.request
+    passes = _Passes(problem, _start(model, problem, start))
     eta = problem.family.crude_predictor(problem.design.response)
     most = min(most_passes, 12) if problem.separation else most_passes
     count, settled = fixed_point(passes, eta, _TOLERANCE, max(most, 1))
     problem = passes.problem
-    peak = local_maximum(problem, rule, passes.point, problem.finite, Effort(50))
+    peak = local_maximum(problem, passes.point, problem.finite, Effort(50))
     failure = diagnose(problem, peak, False)
-    lowest, shapes = problem.setting.lowest_gamma, problem.coordinates.shapes(peak.state.point)
+    lowest = problem.setting.lowest_overdispersion
+    k = problem.coordinates.shape_value(peak.state.point, Role.OVERDISPERSION)
+    scale = problem.coordinates.shape_value(peak.state.point, Role.SCALE)
     if problem.separation is not None:
-        return problem, record(problem, rule, peak, count, failure)
-    if lowest < 0 and shapes.k - lowest < -lowest * (1e-5 if settled else 0.1):
+        return problem, record(problem, peak, count, failure)
+    if lowest < 0 and k - lowest < -lowest * (1e-5 if settled else 0.1):
         failure = _AT_THE_BOUND
-    elif rule.residual_scale and shapes.k > 0 and (failure or shapes.p < 1e-2 < 100 < shapes.k):
+    elif request.residual_scale and k > 0 and (failure or scale < 1e-2 < 100 < k):
         failure = _CONFOUNDED
     elif failure is None and not settled:
         other = (
-            'method="moments", which needs no such iteration' if rule.nobound else "the likelihood"
+            'method="moments", which needs no such iteration'
+            if request.nobound
+            else "the likelihood"
         )
         failure = f"Pseudo-likelihood had not settled after {count} passes. Use {other}."
-    elif failure and rule.nobound:
+    elif failure and request.nobound:
         failure += ' Or, for counts with nested intercepts, use method="moments".'
-    return problem, record(problem, rule, peak, count, failure)
+    return problem, record(problem, peak, count, failure)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,21 +9,21 @@ import numpy as np
 
 from sm_combined.arrays import Bools, Floats
 from sm_combined.covariance.processes import Process
-from sm_combined.estimation.convergence import PARETO_LIMIT, ROUNDING_SHAPE, diagnose, is_usable
+from sm_combined.estimation.convergence import ROUNDING_POWER, diagnose, is_usable
 from sm_combined.estimation.local import Peak, local_maximum
 from sm_combined.estimation.newton import Effort, Halt, Quadratic
-from sm_combined.estimation.pareto import has_ridge, runaway, search_ridge
-from sm_combined.estimation.points import Rule, is_costly, is_large
+from sm_combined.estimation.points import is_costly, is_large
 from sm_combined.estimation.problem import Problem, State
+from sm_combined.estimation.ridge import has_ridge, ridge_of, runaway, search_ridge
 from sm_combined.estimation.start import place_separated, starting_point
 from sm_combined.estimation.trajectory_start import process_rivals
+from sm_combined.families.parameters import Role
 
 
 @dataclass(frozen=True)
 class Optimum:
     """The record of a fit. ``covariance`` is the point's; ``failure`` is None at a maximum."""
 
-    rule: Rule
     state: State
     free: Bools
     covariance: Floats
@@ -53,14 +52,18 @@ def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Float
         if problem.n_rows <= (1000 if is_regular else 20_000) or not peak.free[roots].all():
             yield from process_rivals(problem, start, point)
         return
-    if problem.is_gaussian and interior and all(len(t.effects) == 1 for t in problem.design.terms):
+    if (
+        problem.family.is_linear
+        and interior
+        and all(len(t.effects) == 1 for t in problem.design.terms)
+    ):
         return
     if problem.likelihood.by_unit:
         if is_large(problem) and len(peak.state.evaluation.values) > 200:
             return
     elif problem.n_rows > 1000:
         return
-    parts = [coordinates.mask("k"), coordinates.mask("z")]
+    parts = [coordinates.mask(Role.OVERDISPERSION), coordinates.mask(Role.INFLATION)]
     for span in coordinates.spans:
         blocks = span.term.covariance.block_of[span.term.covariance.rows]
         for block in range(blocks.max() + 1):
@@ -69,30 +72,27 @@ def _rival_starts(problem: Problem, peak: Peak, start: Floats) -> Iterator[Float
     shrunk = np.where(np.any(parts, axis=0), 0.05 * start, start)
     total = np.sqrt(max((start[roots] ** 2).sum(), (point[roots] ** 2).sum()))
     for part in filter(np.any, parts):
-        size = np.where(coordinates.mask("z"), 0.7, 2 * total)
+        size = np.where(coordinates.mask(Role.INFLATION), 0.7, 2 * total)
         yield np.where(part, np.where(roots, size, 0), shrunk)
         if (between := part & ~roots).any():  # correlations near 1 and near -1
             later = part & (np.cumsum(part) > 1)
             for size in np.outer([2 * abs(point[later]).max(), total], [1, -1]).ravel():
                 yield np.where(later, between * size, point) + 0.02 * start * roots
-    if not problem.is_gaussian and any(map(np.any, parts)):
+    if not problem.family.is_linear and any(map(np.any, parts)):
         yield shrunk
 
 
-def _simpler_peak(problem: Problem, rule: Rule, most_steps: int) -> Iterator[Floats]:
+def _simpler_peak(problem: Problem, most_steps: int) -> Iterator[Floats]:
     """The best point of the next simpler structure, so that a larger one never ends below it."""
     held = np.zeros(problem.finite.size, bool)
     for span in problem.coordinates.spans:
         held[span.at] = span.term.covariance.last_added(problem.finite[span.at])
     if held.any() and problem.n_rows <= 20_000:
-        simpler = copy.copy(problem)
-        simpler.finite = problem.finite & ~held
-        yield maximise(simpler, rule, None, most_steps).state.point
+        yield maximise(problem.holding(held), None, most_steps).state.point
 
 
 def _better(
     problem: Problem,
-    rule: Rule,
     peak: Peak,
     rival: Floats,
     effort: Effort,
@@ -103,34 +103,29 @@ def _better(
     points, margin = peak.state.points, 1e-4 + problem.rounding_error
     costly = is_costly(problem, points)
     if costly or not problem.likelihood.by_unit:  # scout, and go on only from somewhere new
-        short = Rule("quad", 3 if costly else points)
-        scout = local_maximum(problem, short, rival, problem.finite, effort, halt, None, True).state
+        short = problem.with_points(3 if costly else points)
+        scout = local_maximum(short, rival, problem.finite, effort, halt, None, True).state
         rival = scout.point
         if problem.values(rival, points, scout.evaluation).value < peak.state.value + margin:
             return peak
-    other = local_maximum(problem, rule, rival, problem.finite, effort, halt, None, height_only)
+    other = local_maximum(problem, rival, problem.finite, effort, halt, None, height_only)
     return other if other.state.value > peak.state.value + margin else peak
 
 
-def record(
-    problem: Problem, rule: Rule, peak: Peak, iterations: int, failure: str | None
-) -> Optimum:
+def record(problem: Problem, peak: Peak, iterations: int, failure: str | None) -> Optimum:
     """Add the covariance to the end of a search."""
     model = Quadratic(problem, peak.state, peak.free)
     usable = model.is_concave and is_usable(problem, failure)
     covariance = model.covariance() if usable else np.full((peak.free.size,) * 2, np.nan)
-    if problem.is_linear and usable:  # as in lme4 and SAS: (X'V^-1 X)^-1, apart from the rest
+    if problem.plan.is_linear and usable:  # as in lme4 and SAS: (X'V^-1 X)^-1, apart from the rest
         fixed = problem.coordinates.fixed
         covariance[fixed] = covariance[:, fixed] = 0
         covariance[fixed, fixed] = np.linalg.inv(-peak.state.hessian[fixed, fixed])
-    return Optimum(
-        rule, peak.state, peak.free, covariance, peak.integration_error, iterations, failure
-    )
+    return Optimum(peak.state, peak.free, covariance, peak.integration_error, iterations, failure)
 
 
 def maximise(
     problem: Problem,
-    rule: Rule,
     start: Floats | None,
     most_steps: int,
     thorough: bool = True,
@@ -151,21 +146,19 @@ def maximise(
     effort = Effort(most_steps)
     origin = guess if start is None else place_separated(problem, start)
     points = None if near is None else near.points
-    peak = local_maximum(
-        problem, rule, origin, problem.finite, effort, halt, points, height_only, near
-    )
+    peak = local_maximum(problem, origin, problem.finite, effort, halt, points, height_only, near)
     out_of_steps = effort.taken >= most_steps
     if thorough and not out_of_steps:
         rivals = [] if start is None else [guess]
         if peak.state.value > -np.inf and not peak.halted:
             rivals += _rival_starts(problem, peak, guess)
-            rivals += _simpler_peak(problem, rule, most_steps)
+            rivals += _simpler_peak(problem, most_steps)
         for rival in rivals:
-            peak = _better(problem, rule, peak, rival, Effort(most_steps), halt, height_only)
-        exact = problem.coordinates.shapes(peak.state.point).r >= ROUNDING_SHAPE
+            peak = _better(problem, peak, rival, Effort(most_steps), halt, height_only)
+        exact = problem.coordinates.power(peak.state.point) >= ROUNDING_POWER
         if has_ridge(problem) and problem.separation is None and not exact:
-            peak, at_limit = search_ridge(problem, rule, peak, guess)
+            peak, at_limit = search_ridge(problem, peak, guess)
             if at_limit:
-                return record(problem, rule, peak, effort.taken, PARETO_LIMIT)
+                return record(problem, peak, effort.taken, ridge_of(problem).at_the_end)
     failure = diagnose(problem, peak, out_of_steps)
-    return record(problem, rule, peak, effort.taken, failure)
+    return record(problem, peak, effort.taken, failure)

@@ -5,6 +5,7 @@ import numpy as np
 from sm_combined.arrays import Floats
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.trajectory_start import place_trajectories
+from sm_combined.families.parameters import Role
 
 # Far enough that a separated row's likelihood is 1 to rounding.
 _FAR_OUT = 40.0
@@ -35,16 +36,21 @@ def starting_point(problem: Problem) -> Floats:
         level = guess.effects.mean()
     # Terms with one record to a level take a share of what is left within groups.
     shapes, single = guess.shapes, spans[len(replicated) :]
-    within = shapes.v if problem.is_gaussian else max(min(np.log1p(shapes.k), 1.5), 0.3)
+    if family.is_linear:
+        within = guess.within
+    else:
+        within = max(min(np.log1p(family.value(shapes, Role.OVERDISPERSION)), 1.5), 0.3)
     for span in single:
         point[span.at] = span.term.covariance.start(np.sqrt(0.4 * within / len(single)))
     kept = 0.6 if single else 1.0
     point[coordinates.fixed] = fixed + level * problem.level
     for symbol, part in coordinates.parts.items():
-        value = getattr(shapes, symbol) * (kept if symbol in "kv" else 1)
-        point[part.at] = value if symbol == "r" else np.sqrt(value)
+        value = shapes[symbol]
+        if part.shape.role in (Role.OVERDISPERSION, Role.RESIDUAL):
+            value *= kept
+        point[part.at] = np.sqrt(value) if part.shape.can_vanish else value
         if part.submodel and part.is_linked:
-            point[part.at] = part.link(value) * part.submodel.matrix.mean(axis=0)
+            point[part.at] = part.shape.link(value) * part.submodel.matrix.mean(axis=0)
     if any(term.is_by_occasion for term in design.terms):
         place_trajectories(problem, point)
     return point

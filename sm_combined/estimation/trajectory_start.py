@@ -10,6 +10,7 @@ from sm_combined.arrays import Floats
 from sm_combined.covariance.processes import Process
 from sm_combined.design.terms import RandomTerm, individual_term
 from sm_combined.estimation.problem import Problem
+from sm_combined.families.parameters import Role
 from sm_combined.likelihood.system import cell_sums
 
 
@@ -35,7 +36,7 @@ def place_trajectories(problem: Problem, point: Floats) -> None:
     """Put better values into a starting point, for the terms over occasions and the noise."""
     coordinates, errors = problem.coordinates, problem.setting.errors
     own, left = individual_term(problem.design.terms), 1.0
-    noise = coordinates.parts.get("v")
+    noise = coordinates.part(Role.RESIDUAL)
     spans = [span for span in coordinates.spans if span.term.is_by_occasion]
     for span in sorted(spans, key=lambda span: span.term is own):
         share, correlations = _moments(span.term, errors)
@@ -57,7 +58,7 @@ def process_rivals(problem: Problem, start: Floats, peak: Floats) -> Iterator[Fl
     A process whose variance has gone to zero may yet have one under another dependence.
     """
     spans = [s for s in problem.coordinates.spans if isinstance(s.term.covariance, Process)]
-    noise, held = problem.coordinates.mask("v"), problem.coordinates.on_boundary(peak)
+    noise, held = problem.coordinates.mask(Role.RESIDUAL), problem.coordinates.on_boundary(peak)
     restart = noise | (peak == 0)
     for span in spans:
         restart[span.at] = held[span.at].any()

@@ -27,7 +27,7 @@ def quasi_posterior(problem: Problem, point: Floats) -> Posterior:
         known = family.known_share(log_mean, shapes)
         variances = np.maximum(known + family.excess(shapes), FLOOR * known) / slope**2
         errors = design.response.recorded * np.exp(-log_mean) - 1
-        working = eta + errors / slope + shapes.r * problem.centre
+        working = eta + errors / slope + coordinates.power(point) * problem.centre
         likelihood = KnownResiduals(problem.setting, problem.system(), working, variances)
         found[:] = likelihood, likelihood.evaluate(params, 1, Detail.VALUE)
         change = fixed + likelihood.system.to_rows(found[1].modes, eta.size) - eta

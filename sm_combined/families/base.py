@@ -5,47 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.families.derivatives import Table
+from sm_combined.families.parameters import GAMMA_VARIANCE, RESIDUAL_SCALE, Role, Shape, Shapes
 
-_PARAMETER_NAMES = {
-    "r": "weibull_shape",
-    "k": "gamma_variance",
-    "p": "residual_scale",
-    "z": "zero_inflation",
-}
 #: The kinds of heritability.
 DEFINITIONS = ("combined", "observed", "narrow", "latent")
-
-
-class Shapes(NamedTuple):
-    """A family's own parameters by their symbols; the defaults switch each one off.
-
-    All but r and p can be arrays, with a value for each row.
-    """
-
-    r: float = 1.0  # Weibull shape
-    k: Any = 0.0  # gamma variance, or its counterpart in the family
-    p: float = 1.0  # pseudo-likelihood's multiplier of the conditional variance
-    v: Any = 0.0  # residual variance
-    z: Any = 0.0  # probability of a structural zero
-    n: Any = 1.0  # trials, which are known
-
-    def are_valid(self, lowest_gamma: float) -> bool:
-        varying = (self.k >= lowest_gamma) & (self.v >= 0) & (self.z >= 0) & (self.z < 1)
-        return (
-            self.r > 0
-            and self.p > 0
-            and bool(varying if isinstance(varying, bool) else varying.all())
-        )
-
-    def at(self, rows: Any) -> Shapes:
-        """The same for some of the rows."""
-        return Shapes._make(x[rows] if isinstance(x, np.ndarray) else x for x in self)
 
 
 #: A function of the shapes, as a table to first order.
@@ -69,12 +39,25 @@ class Orthogonality(NamedTuple):
     unseen: float
 
 
+class Ridge(NamedTuple):
+    """A line along which a likelihood can rise for ever, as its power and overdispersion grow."""
+
+    #: For an overdispersion, the mean and variance of the predictor plus the covariate's part.
+    moments: Callable[[Any], tuple[Any, Any]]
+    #: What to say if the likelihood is highest at its end.
+    at_the_end: str
+    #: What to say if the power alone goes to infinity.
+    infinite_power: str
+
+
 class Guess(NamedTuple):
     """Rough values from which to start: the shapes, and each group's effect with its variance."""
 
     shapes: Shapes
     effects: Floats
     sampling_variances: Floats
+    #: Of a linear family: the variance within the groups, even if it has no residual to take it.
+    within: float = 0.0
 
 
 class Response(ABC):
@@ -182,10 +165,53 @@ class Family(ABC, Generic[R]):
     is_discrete: ClassVar[bool] = False
     quiet_rows: ClassVar[str]  # what rows with a drift of -1 have in common
 
-    @property
-    def symbols(self) -> str:
+    #: Whether an outcome is its predictor plus normal noise, so that the integral is exact.
+    is_linear: ClassVar[bool] = False
+    #: Those of "pql" and "moments" that it can be fitted by, beside the likelihood.
+    other_methods: ClassVar[tuple[str, ...]] = ()
+    #: Whether the variance has a floor, as a Poisson count's has, which data can go below.
+    has_least_variance: ClassVar[bool] = False
+    #: Of a family whose likelihood can rise for ever in its power and its overdispersion.
+    ridge: ClassVar[Ridge | None] = None
+
+    def declare(self) -> list[Shape]:
         """The shapes that are estimated, in the order of the parameter vector."""
-        return "k" * self.overdispersion + "p" * self.scaled
+        shapes = [GAMMA_VARIANCE] if self.overdispersion else []
+        return [*shapes, RESIDUAL_SCALE] if self.scaled else shapes
+
+    @cached_property
+    def parameters(self) -> tuple[Shape, ...]:
+        """What `declare` gives."""
+        return tuple(self.declare())
+
+    @cached_property
+    def symbols(self) -> str:
+        """Those of the `parameters`."""
+        return "".join(shape.symbol for shape in self.parameters)
+
+    def shape(self, role: Role) -> Shape | None:
+        """The shape that has this role, if one has."""
+        return next((shape for shape in self.parameters if shape.role is role), None)
+
+    def value(self, shapes: Shapes, role: Role) -> Any:
+        """That of the shape with this role, or the neutral one if there is none."""
+        shape = self.shape(role)
+        return role.neutral if shape is None else shapes[shape.symbol]
+
+    def shapes_by_role(self, values: Mapping[Role, Any]) -> Shapes:
+        """The inverse of `value`. Roles that the family lacks are passed over."""
+        return Shapes(**{s.symbol: values[s.role] for s in self.parameters if s.role in values})
+
+    def require_method(self, method: str, has_formulas: bool) -> None:
+        """Refuse "pql" or "moments" where it does not apply, and say what does."""
+        if has_formulas or not self.is_plain:
+            raise ValueError(
+                "Pseudo-likelihood and moments take no dispersion formula, inflation or NB1. "
+                "Pseudo-likelihood's own linear form is overdispersion=False with "
+                "residual_scale=True."
+            )
+        if method not in self.other_methods:
+            raise ValueError(f"The {self.name} family is not fitted by method={method!r}.")
 
     def code(self, mixed: bool) -> str:
         """The thesis's name for the sub-model, such as ``PG-``."""
@@ -198,10 +224,6 @@ class Family(ABC, Generic[R]):
     def title(self, mixed: bool) -> str:
         """The sub-model in words."""
         return self.name + f"-{self.mixing}" * self.overdispersion + "-Normal" * mixed
-
-    def parameter_name(self, symbol: str) -> str:
-        """What users call this shape."""
-        return _PARAMETER_NAMES[symbol]
 
     @property
     def mean_scale(self) -> str:
@@ -219,8 +241,8 @@ class Family(ABC, Generic[R]):
             replace(self, overdispersion=gamma) for gamma in sorted({False, self.overdispersion})
         ]
 
-    def without(self, symbol: str) -> Family:
-        """The special case in which the shape k or z is zero."""
+    def without(self, role: Role) -> Family:
+        """The special case in which the overdispersion or the inflation is zero."""
         return replace(self, overdispersion=False)
 
     def contains(self, other: Family) -> bool:
@@ -228,7 +250,7 @@ class Family(ABC, Generic[R]):
         return other in self.simpler()
 
     def shape_covariate(self, response: R) -> Floats | None:
-        """What the shape r multiplies and adds to the predictor, if anything: log time, say."""
+        """What is added to the predictor, times any shape that is a power: log time, say."""
         return None
 
     def orthogonality(self, response: R) -> Orthogonality | None:
@@ -250,6 +272,12 @@ class Family(ABC, Generic[R]):
     @abstractmethod
     def guess(self, response: R, centre: Floats, eta: Floats, groups: Ints) -> Guess:
         """Starting values, given a rough fixed part and each row's group."""
+
+    def underdispersion(
+        self, response: R, eta: Floats, predictor_variances: Floats, n_fixed: int
+    ) -> float | None:
+        """With `has_least_variance`: the outcomes' variance over that, if it is clearly lower."""
+        return None
 
     def rounding_error(self, response: R) -> float:
         """How much of the log-likelihood is lost to rounding, beyond its own last digits."""

@@ -22,7 +22,19 @@ from sm_combined.families.derivatives import Table, keys
 from sm_combined.families.gamma import draw_gamma, gamma_term
 from sm_combined.families.inflation import ZeroInflated
 from sm_combined.families.log_link import LogLinkFamily
+from sm_combined.families.parameters import Role, Shape
 from sm_combined.families.rising import rising_constants, rising_over
+
+_ZERO_INFLATION = Shape(
+    "z",
+    "zero_inflation",
+    Role.INFLATION,
+    can_vanish=True,
+    highest=1.0,
+    argument="inflation",
+    coefficient_name="logit_{name}({label})",
+)
+_ONE_PERCENT = -2.326  # the normal quantile
 
 
 @dataclass(frozen=True)
@@ -92,9 +104,14 @@ class Poisson(LogLinkFamily[Counts]):
     is_discrete = True
     quiet_rows = "only zeros"
 
-    @property
-    def symbols(self) -> str:
-        return super().symbols + "z" * self.inflated
+    other_methods = ("pql", "moments")
+    has_least_variance = True
+
+    def declare(self) -> list[Shape]:
+        shapes = super().declare()
+        if self.linear:
+            shapes[0] = replace(shapes[0], name="linear_dispersion", reciprocal=None)
+        return [*shapes, _ZERO_INFLATION] if self.inflated else shapes
 
     @property
     def is_plain(self) -> bool:
@@ -106,21 +123,16 @@ class Poisson(LogLinkFamily[Counts]):
     def title(self, mixed: bool) -> str:
         return "Zero-Inflated " * self.inflated + super().title(mixed) + " (NB1)" * self.linear
 
-    def parameter_name(self, symbol: str) -> str:
-        return (
-            "linear_dispersion" if symbol == "k" and self.linear else super().parameter_name(symbol)
-        )
-
     def simpler(self) -> list[Family]:
-        return [self.without("k"), self] if self.overdispersion else [self]
+        return [self.without(Role.OVERDISPERSION), self] if self.overdispersion else [self]
 
-    def without(self, symbol: str) -> Family:
-        if symbol == "z":
+    def without(self, role: Role) -> Family:
+        if role is Role.INFLATION:
             return replace(self, inflated=False)
         return replace(self, overdispersion=False, linear=False)
 
     def contains(self, other: Family) -> bool:
-        return other in (*self.simpler(), *self.without("z").simpler())
+        return other in (*self.simpler(), *self.without(Role.INFLATION).simpler())
 
     def density(self, response: Counts, centre: Floats) -> Density:
         density = (_LinearCountDensity if self.linear else _CountDensity)(response.y)
@@ -149,6 +161,21 @@ class Poisson(LogLinkFamily[Counts]):
         z = 0.3 * np.mean(y == 0) + 0.01 if self.inflated else 0.0
         shapes = Shapes(k=k * np.median(mean) if self.linear else k * (1 - z), z=z)
         return Guess(shapes, np.log(ratios), 1 / totals + k / sizes)
+
+    def underdispersion(
+        self, response: Counts, eta: Floats, predictor_variances: Floats, n_fixed: int
+    ) -> float | None:
+        """Pearson's chi-square over its degrees of freedom, if that is clearly below one.
+
+        "Clearly" is Dean and Lawless's (1989) adjusted score test at 1%, good at small means too.
+        """
+        y, mean = response.y, np.exp(eta)
+        leverage = n_fixed / y.size + mean * predictor_variances
+        squares = (y - mean) ** 2
+        score = (squares - y + leverage * mean).sum() / np.sqrt(2 * mean @ mean)
+        df = y.size - leverage.sum()
+        ratio = float((squares / np.maximum(mean, 1e-300)).sum() / df) if df >= 1 else np.inf
+        return ratio if score < _ONE_PERCENT and ratio < 1 else None
 
     def rounding_error(self, response: Counts) -> float:
         return float(1e-15 * np.linalg.norm(response.y) * np.log(response.y.max() + 1))

@@ -8,6 +8,17 @@ import numpy as np
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.families.base import Family, Guess, Shapes, Uncensored
+from sm_combined.families.parameters import Role, Shape
+
+_RESIDUAL_VARIANCE = Shape(
+    "v",
+    "var(residual)",
+    Role.RESIDUAL,
+    can_vanish=True,
+    argument="dispersion",
+    level_name="var(residual, {label})",
+    coefficient_name="log_residual_variance({label})",
+)
 
 
 @dataclass(frozen=True)
@@ -27,9 +38,10 @@ class Gaussian(Family[Measurements]):
 
     name = "Linear"
 
-    @property
-    def symbols(self) -> str:
-        return "v" * self.residual
+    is_linear = True
+
+    def declare(self) -> list[Shape]:
+        return [_RESIDUAL_VARIANCE] if self.residual else []
 
     def contains(self, other: Family) -> bool:
         """Whether a model without noise has one with it as a special case depends on its terms."""
@@ -40,9 +52,6 @@ class Gaussian(Family[Measurements]):
 
     def title(self, mixed: bool) -> str:
         return "Linear Mixed" if mixed else "Linear"
-
-    def parameter_name(self, symbol: str) -> str:
-        return "var(residual)"
 
     def shape_covariate(self, response: Measurements) -> Floats:
         return -response.y
@@ -55,7 +64,7 @@ class Gaussian(Family[Measurements]):
         means = np.bincount(groups, errors) / sizes
         within = errors - means[groups]
         variance = (within @ within + errors.var()) / (groups.size - sizes.size + 1)
-        return Guess(Shapes(v=variance), means, variance / sizes)
+        return Guess(Shapes(v=variance), means, variance / sizes, variance)
 
     def mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
         return eta

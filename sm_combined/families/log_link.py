@@ -76,7 +76,7 @@ class LogLinkFamily(Family[R]):
                 "the squared mean. In data, that is when no group has two counts above zero."
             )
         k = self.gamma_variance_for(phi / (1 + taus.sum()), r) if self.overdispersion else 0.0
-        shapes = Shapes(r, k)
+        shapes = Shapes(r=r, k=k)
         return -np.diff(np.log1p(shared), append=0) / self.mean_slope(shapes) ** 2, shapes
 
     @abstractmethod

@@ -14,7 +14,7 @@ If P has the Hermite coefficients a_j in b, a genetic part g of its variance s e
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from sm_combined.arrays import Floats, Ints
 from sm_combined.families.base import Density, Family, Guess, Orthogonality, Response, Shapes
 from sm_combined.families.derivatives import Table
 from sm_combined.families.links import LINKS, Link
+from sm_combined.families.parameters import Shape
 from sm_combined.families.rising import rising_constants, rising_over
 
 _MOST_CELLS = 10**6
@@ -130,6 +131,7 @@ class Binomial(Family[Proportions]):
     is_discrete = True
     quiet_rows = "no successes"
     mixing = "Beta"
+    other_methods = ("pql",)
     # Near a half, removing the genetic effect leaves the variance as it was, so H2 would be 0.
     definitions = ("observed", "narrow", "latent")
 
@@ -137,8 +139,19 @@ class Binomial(Family[Proportions]):
     def mean_scale(self) -> str:
         return self.link
 
-    def parameter_name(self, symbol: str) -> str:
-        return "beta_dispersion" if symbol == "k" else super().parameter_name(symbol)
+    def declare(self) -> list[Shape]:
+        shapes = super().declare()
+        if self.overdispersion:
+            shapes[0] = replace(shapes[0], name="beta_dispersion", reciprocal="beta_precision")
+        return shapes
+
+    def require_method(self, method: str, has_formulas: bool) -> None:
+        if not has_formulas and (self.overdispersion or method != "pql"):
+            raise ValueError(
+                'Proportions have the likelihood, or method="pql" with overdispersion=False. '
+                "Its residual_scale=True stands in for the beta effect."
+            )
+        super().require_method(method, has_formulas)
 
     def density(self, response: Proportions, centre: Floats) -> Density:
         return _ProportionDensity(response, LINKS[self.link], self.overdispersion)

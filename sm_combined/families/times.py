@@ -17,11 +17,26 @@ from scipy import optimize, special
 
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import NotEstimableError
-from sm_combined.families.base import Density, Family, Guess, Orthogonality, Response, Shapes
+from sm_combined.families.base import Density, Family, Guess, Orthogonality, Response, Ridge, Shapes
 from sm_combined.families.censoring import censor, hazards_at_events
 from sm_combined.families.derivatives import Table, compose, keys
 from sm_combined.families.gamma import LARGEST_EXPONENT, gamma_term, log_gamma_moment
 from sm_combined.families.log_link import LogLinkFamily, log_expm1
+from sm_combined.families.parameters import Role, Shape
+
+_WEIBULL_SHAPE = Shape("r", "weibull_shape", Role.POWER)
+_PARETO_LIMIT = (
+    "The likelihood has no maximum: it is highest in the Pareto limit, where the Weibull shape "
+    "goes to infinity and the gamma shape to 0. Small samples often do this. Fit the model with "
+    "overdispersion=False, or add data."
+)
+
+
+_EXACT_TIMES = (
+    "The likelihood has no maximum: the Weibull shape goes to infinity, because the fixed and "
+    "random effects can fit the times exactly, as when all times are equal, or in a small sample "
+    "with one record to an individual. Simplify the model, or add data."
+)
 
 
 @dataclass(frozen=True)
@@ -197,6 +212,14 @@ class Exponential(LogLinkFamily[Times]):
     name = "Exponential"
     is_time = True
     quiet_rows = "no events"
+    other_methods = ("moments",)
+
+    def require_method(self, method: str, has_formulas: bool) -> None:
+        if not has_formulas and method == "pql":
+            raise ValueError(
+                'Pseudo-likelihood is for counts and proportions. For times, use method="moments".'
+            )
+        super().require_method(method, has_formulas)
 
     def shape_covariate(self, response: Times) -> Floats:
         return np.log(response.recorded)
@@ -256,13 +279,13 @@ class Exponential(LogLinkFamily[Times]):
             r = float(np.sqrt(variance / spread)) if spread > 1e-24 else 1.0
         level = np.bincount(groups, eta + r * log_time) / sizes
         effects = mean - level + np.log(events / (sizes + 0.5))
-        return Guess(Shapes(r, k), effects, variance / events)
+        return Guess(Shapes(r=r, k=k), effects, variance / events)
 
     def has_variance(self, shapes: Shapes) -> bool:
         return bool(np.all(2 * shapes.k < shapes.r))
 
     def with_variance(self, shapes: Shapes) -> Shapes:
-        return shapes._replace(k=np.minimum(shapes.k, shapes.r / 2 * (1 - 1e-9)))
+        return shapes.with_values(k=np.minimum(shapes.k, shapes.r / 2 * (1 - 1e-9)))
 
     def mean_slope(self, shapes: Shapes) -> float:
         return -1 / shapes.r
@@ -282,7 +305,7 @@ class Exponential(LogLinkFamily[Times]):
 
     def gamma_variance_for(self, excess: float, r: float) -> float:
         def gap(k: float) -> float:
-            return self.excess(Shapes(r, k)) - excess
+            return self.excess(Shapes(r=r, k=k)) - excess
 
         low, high = -1e6, r / 2 * (1 - 1e-12)
         if not gap(low) < 0 < gap(high):
@@ -336,10 +359,10 @@ class Weibull(Exponential):
     """Times whose hazard is a power of time."""
 
     name = "Weibull"
+    ridge = Ridge(log_hazard_moments, _PARETO_LIMIT, _EXACT_TIMES)
 
-    @property
-    def symbols(self) -> str:
-        return "r" + super().symbols
+    def declare(self) -> list[Shape]:
+        return [_WEIBULL_SHAPE, *super().declare()]
 
     def simpler(self) -> list[Family]:
         return Exponential(self.overdispersion).simpler() + super().simpler()

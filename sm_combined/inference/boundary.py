@@ -9,6 +9,7 @@ from scipy import special
 
 from sm_combined.arrays import Floats
 from sm_combined.estimation.fit import Fit
+from sm_combined.families.parameters import Role
 from sm_combined.inference.profile import Walk, parameter_target
 
 
@@ -63,7 +64,7 @@ def cautious_fits(fit: Fit, position: int) -> list[Fit]:
     watched = np.zeros(fit.params.size, bool)
     watched[span.at] = True
     if span.term.relationship is not None:  # without a residual, each record would be exact
-        watched |= fit.coordinates.mask("v")
+        watched |= fit.coordinates.mask(Role.RESIDUAL)
     for i in np.flatnonzero(watched & fit.coordinates.is_bounded):
         in_errors = fit.params[i] / fit.standard_errors[i] if fit.params[i] else 0.0
         if in_errors < 1:

@@ -18,7 +18,9 @@ from sm_combined.design.terms import RandomTerm
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.marginal_form import MarginalForm
+from sm_combined.estimation.plan import Request
 from sm_combined.inference.small_sample import equations_of
+from sm_combined.likelihood.base import Evaluation
 from sm_combined.likelihood.gaussian import GaussianLikelihood
 from sm_combined.likelihood.grouped import GroupedLikelihood
 from sm_combined.likelihood.henderson import Equations
@@ -63,7 +65,7 @@ class Conditional:
 def conditional(fit: Fit, point: Floats | None = None) -> Conditional:
     """At the estimate, or at another point."""
     fit.require_normal_effects("predicted effects")
-    if fit.problem.criterion == "moments":
+    if fit.plan.is_by_moments:
         raise NotEstimableError("A fit by moments has no joint law of the effects. Fit by ML.")
     if fit.problem.absorbed:
         raise NotEstimableError(
@@ -72,23 +74,22 @@ def conditional(fit: Fit, point: Floats | None = None) -> Conditional:
     problem, rows, system = fit.problem, fit.design.own_rows(), fit.problem.system()
     at = fit.point if point is None else point
     eta = fit.fixed_part(rows, at)
-    if problem.is_linear:
+    if problem.plan.is_linear:
         equations = equations_of(fit, at)
         system.add_to_rows(equations.effects(equations.of_errors.u), eta)
         return Conditional(
             eta, equations.of_errors.scaled, equations.weights, equations.curvature, equations
         )
-    near, problem = (
-        fit.optimum.state.evaluation if problem.criterion == "ml" else None,
-        problem.using("ml"),
-    )
+    near: Evaluation | None = fit.optimum.state.evaluation
+    if fit.plan.is_propagation:  # its evaluations need not hold the modes
+        near, problem = None, problem.under(Request("laplace"))
     assert isinstance(problem.likelihood, GroupedLikelihood | SparseLaplace)
     eta += problem.likelihood.random_part(
         near if near and point is None else problem.values(at, 1, near)
     )
     shapes = fit.coordinates.shapes(at)
     density = problem.setting.density(np.arange(eta.size))
-    table = density.terms((eta + shapes.r * problem.centre)[None], shapes, 2, "")
+    table = density.terms((eta + fit.coordinates.power(at) * problem.centre)[None], shapes, 2, "")
     factors = [span.term.covariance.factor(at[span.at]) for span in fit.coordinates.spans]
     curvature = system.factorise(system.cross_products(-table["ee"][0]), factors)
     assert curvature is not None

@@ -14,12 +14,13 @@ import numpy as np
 from sm_combined.covariance.processes import Process
 from sm_combined.design.terms import RandomTerm, individual_term
 from sm_combined.errors import NotEstimableError, listing
+from sm_combined.estimation.estimate import MOST_STEPS, estimate
 from sm_combined.estimation.fit import Fit
-from sm_combined.estimation.methods import MOST_STEPS, estimate, rule_as_used
 from sm_combined.estimation.problem import Problem
-from sm_combined.estimation.pseudo import freed
 from sm_combined.estimation.search import maximise
+from sm_combined.families.parameters import Role
 from sm_combined.inference.likelihood_ratio import Restriction
+from sm_combined.likelihood.shapes import ShapePart
 
 KEYWORDS = ("zerog", "diagg", "glm", "homogeneity")
 
@@ -32,17 +33,18 @@ class Null:
     homogeneous: bool = False
 
 
-def _shape_names(fit: Fit, symbols: str) -> list[str]:
-    parts = fit.coordinates.parts
-    return [name for symbol in symbols if symbol in parts for name in parts[symbol].names]
+def _removable(fit: Fit) -> list[ShapePart]:
+    """The shapes without which the family is a simpler one."""
+    parts = (fit.coordinates.part(role) for role in (Role.OVERDISPERSION, Role.INFLATION))
+    return [part for part in parts if part is not None]
 
 
 def default_nulls(fit: Fit) -> list[str]:
     """Each overdispersion and random term, and each slope of a term that has several effects."""
-    labels = [fit.family.parameter_name(s) for s in "kz" if s in fit.coordinates.parts]
+    labels = [part.shape.name for part in _removable(fit)]
     for term in fit.design.terms:
         if term.is_by_occasion:
-            is_noise = "v" not in fit.coordinates.parts and term is individual_term(
+            is_noise = not fit.family.shape(Role.RESIDUAL) and term is individual_term(
                 fit.design.terms
             )
             labels += [term.name] * (not is_noise)
@@ -61,11 +63,7 @@ def read_null(fit: Fit, given: Collection[str]) -> Null:
     random = [name for term in terms for name in term.parameter_names]
     meanings = {name: [name] for name in random}
     meanings |= {term.name: term.parameter_names for term in terms}
-    meanings |= {
-        fit.family.parameter_name(s): _shape_names(fit, s)
-        for s in "kz"
-        if s in fit.coordinates.parts
-    }
+    meanings |= {part.shape.name: part.names for part in _removable(fit)}
     keywords = {"zerog": random, "glm": random, "homogeneity": []}
     keywords["diagg"] = [name for name in random if name.startswith("cov(")]
     if stray := [
@@ -109,36 +107,40 @@ def _restricted(term: RandomTerm, zeros: frozenset[str]) -> tuple[RandomTerm | N
 def _null_problem(fit: Fit, plain: Problem, null: Null) -> tuple[Problem, int]:
     """The smaller problem, and how many of its restrictions are on a boundary."""
     family, submodels, bounded = plain.family, dict(plain.design.submodels), 0
-    for symbol, argument in (("k", "dispersion"), ("z", "inflation")):
-        if null.zeros & set(_shape_names(fit, symbol)):
-            part, family = fit.coordinates.parts[symbol], family.without(symbol)
+    for part in _removable(fit):
+        if null.zeros & set(part.names):
+            family = family.without(part.shape.role)
             bounded += 1 if part.is_linked else len(part.names)
-            submodels.pop(argument, None)
+            submodels.pop(part.shape.argument or "", None)
     if null.homogeneous:
         submodels.pop("dispersion", None)
     restricted = [_restricted(term, null.zeros) for term in plain.design.terms]
     terms = tuple(term for term, _ in restricted if term is not None)
-    if plain.is_gaussian and "v" not in family.symbols and individual_term(terms) is None:
+    if (
+        plain.family.is_linear
+        and not family.shape(Role.RESIDUAL)
+        and individual_term(terms) is None
+    ):
         raise NotEstimableError(
             "With residual=False this hypothesis leaves the records no variance of their own. "
             "Fit the simpler model with white noise, and use compare()."
         )
     is_same = all(a is b for (a, _), b in zip(restricted, plain.design.terms, strict=True))
     design = replace(plain.design, terms=terms, submodels=submodels)
-    problem = Problem(family, design, plain.system if is_same else None)
+    problem = Problem.of(family, design, plain.system if is_same else None)
     return problem, bounded + sum(lost for _, lost in restricted)
 
 
 def refit_null(fit: Fit, plain: Problem, null: Null) -> tuple[float, Restriction]:
     """The null's log-likelihood, NaN if it has no maximum, and the law of the statistic."""
     problem, bounded = _null_problem(fit, plain, null)
-    rule, expansion = rule_as_used(fit), fit.problem.expansion
+    request, expansion = fit.request, fit.problem.expansion
     if (df := plain.coordinates.size - problem.coordinates.size) == 0:
         raise NotEstimableError("This hypothesis restricts no parameter of the model.")
     if expansion is None:
-        null_fit = estimate(problem, rule, None, MOST_STEPS)
+        null_fit = estimate(problem, request, None, MOST_STEPS)
     else:
-        problem = freed(problem, rule).linearised(rule.method, expansion, rule.nobound)
-        null_fit = Fit.of(problem, maximise(problem, rule, None, MOST_STEPS, thorough=False))
+        problem = problem.under(request).linearised(expansion)
+        null_fit = Fit.of(problem, maximise(problem, None, MOST_STEPS, thorough=False))
     value = null_fit.objective if null_fit.is_usable else np.nan
-    return value, Restriction(df, 0 if rule.nobound else min(bounded, df))
+    return value, Restriction(df, 0 if request.nobound else min(bounded, df))

@@ -151,10 +151,10 @@ def _with_correlation(fit: Fit, position: int) -> tuple[Problem, Floats]:
     assert axis is not None
     structure = replace(axis.structure, kind="ar1", heterogeneous=True)
     terms[position] = replace(terms[position], axis=replace(axis, structure=structure))
-    problem = Problem(fit.family, replace(fit.design, terms=tuple(terms)))
+    problem = Problem.of(fit.family, replace(fit.design, terms=tuple(terms)))
     point = fit.point.copy()
     point[at] = terms[position].covariance.approximate(matrix)
-    return problem.using(fit.problem.criterion), point
+    return problem.under(fit.request), point
 
 
 def _profile_limits(fit: Fit, position: int, alpha: float) -> Floats:
@@ -174,7 +174,7 @@ def _profile_limits(fit: Fit, position: int, alpha: float) -> Floats:
     def excess(r: float) -> float:
         """The root of the likelihood-ratio statistic, less its critical value."""
         point = np.where(free, start, np.arccos(r))
-        peak = local_maximum(problem, fit.optimum.rule, point, free, Effort(60), scouting=True)
+        peak = local_maximum(problem, point, free, Effort(60), scouting=True)
         statistic = np.clip(2 * (fit.llf - peak.state.value), 0, 1e6)
         return float(np.sqrt(statistic) + special.ndtri(alpha / 2))
 

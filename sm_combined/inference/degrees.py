@@ -147,11 +147,11 @@ def read_df(df: object) -> str | float | None:
 
 def _default_method(fit: Fit) -> str:
     problem = fit.problem
-    if problem.criterion == "moments":
+    if problem.plan.is_by_moments:
         return "jackknife"
-    if problem.is_gaussian and fit.reporting.clusters is None:
+    if problem.family.is_linear and fit.reporting.clusters is None:
         return "satterthwaite"
-    if fit.reporting.clusters is not None and (problem.is_gaussian or fit.reporting.corrected):
+    if fit.reporting.clusters is not None and (problem.family.is_linear or fit.reporting.corrected):
         return "clusters"
     terms = fit.design.terms
     if not terms:
@@ -161,7 +161,7 @@ def _default_method(fit: Fit) -> str:
         len(terms) == 1 and terms[0].effects == ("Intercept",) and not terms[0].relationship
     )
     is_mean_only = problem.has_constant and len(fit.design.exog_names) == 1
-    if is_one_way and is_mean_only and not problem.is_linear and fit.df >= _MANY_SUBJECTS:
+    if is_one_way and is_mean_only and not problem.plan.is_linear and fit.df >= _MANY_SUBJECTS:
         return "subjects"
     return "nesting"
 
@@ -197,7 +197,7 @@ class Degrees:
         rule = read_df(df) or fit.reporting.df or _default_method(fit)
         self._fit, self.method = fit, rule if isinstance(rule, str) else "given"
         self.is_estimated = self.method in ("satterthwaite", "kenward-roger")
-        if self.is_estimated and not (fit.problem.is_gaussian and fit.reporting.clusters is None):
+        if self.is_estimated and not (fit.family.is_linear and fit.reporting.clusters is None):
             raise ValueError(f"df={rule!r} is for LinearMixed, with its model-based covariance.")
         width, terms = len(fit.design.exog_names), fit.design.terms
         residual = max(fit.ordinary_rows.sum() - fit.n_finite, 1)
@@ -217,7 +217,7 @@ class Degrees:
         elif rule in ("nesting", "containment") and terms:
             self.by_parameter[:width] = containment(fit, by_data=rule == "nesting")
             is_related = any(term.relationship for term in terms)
-            if rule == "nesting" and is_related and fit.is_usable and not fit.problem.is_linear:
+            if rule == "nesting" and is_related and fit.is_usable and not fit.plan.is_linear:
                 by_design = self.by_parameter[:width]
                 self.by_parameter[:width] = np.fmin(by_design, _among_relatives(fit)).clip(1)
         elif rule == "between-within" and terms:

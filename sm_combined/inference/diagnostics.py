@@ -81,7 +81,7 @@ def check_statistics(fit: Fit, rng: np.random.Generator) -> dict[str, tuple[floa
     response, (uniform, zeros) = fit.design.response, _ranks(fit, _DRAWS_TO_CHECK, rng)
     residuals, found = special.ndtri(uniform), {}
     if response.trials is None or response.trials.max() > 1:
-        if not fit.problem.is_gaussian:
+        if not fit.family.is_linear:
             found["dispersion"] = float(np.mean(residuals**2)), 0.0
         if fit.family.is_discrete:
             found["zeros"] = float((response.recorded == 0).sum()), zeros

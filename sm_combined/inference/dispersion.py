@@ -3,31 +3,21 @@
 import numpy as np
 
 from sm_combined.estimation.fit import Fit
-from sm_combined.families.counts import Poisson
 
-_ONE_PERCENT = -2.326
 # A row's information on its predictor: a count's mean, or n p (1 - p), which for 0/1 is up to 1/4.
 _LEAST_INFORMATION = 1.0
 
 
 def underdispersion(fit: Fit) -> float | None:
-    """Pearson's chi-square over its degrees of freedom, if that is clearly below one.
-
-    "Clearly" is Dean and Lawless's (1989) adjusted score test at 1%, which holds at small means.
-    """
-    is_stuck = (
-        not np.any(fit.shapes.k + fit.shapes.z) and fit.shapes.p == 1 and not fit.negative_terms
-    )
-    if not isinstance(fit.family, Poisson) or not is_stuck or fit.optimum.failure:
+    """The outcomes' variance over the least that the fit allows, if it is clearly lower."""
+    if not fit.family.has_least_variance or fit.optimum.failure or fit.negative_terms:
         return None
-    rows, y = fit.design.own_rows(), fit.design.response.recorded
-    mean = np.exp(fit.conditional_part(rows))
-    leverage = rows.exog.shape[1] / y.size + mean * fit.posterior.row_variances
-    squares = (y - mean) ** 2
-    score = (squares - y + leverage * mean).sum() / np.sqrt(2 * mean @ mean)
-    df = y.size - leverage.sum()
-    ratio = float((squares / np.maximum(mean, 1e-300)).sum() / df) if df >= 1 else np.inf
-    return ratio if score < _ONE_PERCENT and ratio < 1 else None
+    if any(np.any(fit.shapes[s.symbol] != s.role.neutral) for s in fit.family.parameters):
+        return None
+    eta, variances = fit.conditional_part(fit.design.own_rows()), fit.posterior.row_variances
+    return fit.family.underdispersion(
+        fit.design.response, eta, variances, len(fit.design.exog_names)
+    )
 
 
 def underdispersion_note(fit: Fit) -> str | None:

@@ -11,8 +11,8 @@ from scipy import special
 from sm_combined.design.design import Design
 from sm_combined.design.formula import factors_of
 from sm_combined.errors import NotEstimableError
+from sm_combined.estimation.estimate import MOST_STEPS, estimate
 from sm_combined.estimation.fit import Fit
-from sm_combined.estimation.methods import MOST_STEPS, estimate, rule_as_used
 from sm_combined.estimation.problem import Problem
 from sm_combined.inference.degrees import Degrees
 from sm_combined.inference.held_variances import held_f_test, with_fixed_part
@@ -31,29 +31,30 @@ def droppable(design: Design) -> dict[str, np.ndarray]:
 
 def drop_one(fit: Fit, problem: Problem, degrees: Degrees) -> pd.DataFrame:
     """Refit without each droppable term, by maximum likelihood and the fit's own integration."""
-    if not fit.optimum.rule.has_likelihood:
+    if not fit.plan.has_likelihood:
         raise NotEstimableError(
             "This fit has no likelihood to compare. Use f_test(), or fit by ML."
         )
     fit.require_maximum("likelihood-ratio tests")
-    rule, whole = replace(rule_as_used(fit), reml=False), fit.llf
-    if rule.method == "reml":
-        rule = replace(rule, method="ml")
-        whole = estimate(problem, rule, None, MOST_STEPS).llf
+    request, whole = replace(fit.request, reml=False), fit.llf
+    if fit.plan.is_reml:
+        whole = estimate(problem, request, None, MOST_STEPS).llf
     design = problem.design
     rows = {"<none>": {"llf": whole, "aic": -2 * whole + 2 * fit.params.size}}
     for name, columns in droppable(design).items():
-        refit = estimate(with_fixed_part(problem, design.exog[:, columns]), rule, None, MOST_STEPS)
+        refit = estimate(
+            with_fixed_part(problem, design.exog[:, columns]), request, None, MOST_STEPS
+        )
         llf = refit.llf if refit.is_usable else np.nan
         df = fit.params.size - refit.params.size
         statistic = np.maximum(2 * (whole - llf), 0)
         row = {"df": df, "llf": llf, "aic": -2 * llf + 2 * refit.params.size}
         row |= {"statistic": statistic, "p": special.chdtrc(df, statistic)}
-        if fit.is_restricted:
+        if fit.plan.is_restricted:
             term = design.fixed_terms[name]
             test = held_f_test(fit, degrees, np.eye(len(design.exog_names))[term], term=term)
             row |= {"F": test.F, "den_df": test.den_df, "p": test.p}
         rows[name] = row
-    f_columns = ["F", "den_df"] if fit.is_restricted else []
+    f_columns = ["F", "den_df"] if fit.plan.is_restricted else []
     headings = ["df", "llf", "aic", "statistic", *f_columns, "p"]
     return pd.DataFrame(list(rows.values()), list(rows), headings, dtype=float)

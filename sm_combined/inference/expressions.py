@@ -29,7 +29,6 @@ _FUNCTIONS = {
     "__builtins__": {},
 }
 _FURTHER = 40.0  # on the link scale: enough to show whether a function has a finite limit
-_RECIPROCALS = {"gamma_shape": "gamma_variance", "beta_precision": "beta_dispersion"}
 
 
 @dataclass(frozen=True)
@@ -61,10 +60,13 @@ def _linear(weights: Floats, labels: list[str]) -> Function:
     return Function(labels, lambda params: weights @ params, weights=weights)
 
 
-def _from_text(text: str, names: list[str]) -> list[Function]:
+def _from_text(text: str, fit: Fit) -> list[Function]:
     """Names such as ``C(a)[T.2]`` are not Python, so they are replaced before it is parsed."""
+    names = fit.coordinates.names
     codes = {name: f"_p[{i}]" for i, name in enumerate(names)}
-    codes |= {new: f"(1 / {codes[old]})" for new, old in _RECIPROCALS.items() if old in codes}
+    for shape in fit.family.parameters:
+        if shape.reciprocal and shape.name in codes:
+            codes[shape.reciprocal] = f"(1 / {codes[shape.name]})"
     known = "|".join(map(re.escape, sorted(codes, key=len, reverse=True)))
     spelled: list[str] = []
 
@@ -127,7 +129,7 @@ def read_functions(given: Any, fit: Fit) -> list[Function]:
     """From text, a callable, weights by name or position, or a list or a labelled dict of those."""
     names = fit.coordinates.names
     if isinstance(given, str):
-        return _from_text(given, names)
+        return _from_text(given, fit)
     if callable(given):
         return [_from_callable(given, fit)]
     if is_labelled(given):

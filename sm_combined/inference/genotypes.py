@@ -329,7 +329,7 @@ class Genotypes(RowEstimate):
         total = RowEstimate.se(link) ** 2
         share = np.divide(fixed, total, np.ones(total.size), where=total > 0).clip(0, 1)
         genetic = float(self.term.df)
-        if self.term.relationship is not None and self.fit.problem.criterion != "moments":
+        if self.term.relationship is not None and not self.fit.plan.is_by_moments:
             variance = parameter_target(
                 self.fit, self.fit.coordinates.spans[self.known[0]].at.start
             )

@@ -13,11 +13,10 @@ import numpy as np
 from scipy import linalg, special
 
 from sm_combined.arrays import Floats
+from sm_combined.estimation.estimate import MOST_STEPS
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.local import local_maximum
-from sm_combined.estimation.methods import MOST_STEPS
 from sm_combined.estimation.newton import Effort
-from sm_combined.estimation.points import Rule
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.start import place_separated
 from sm_combined.inference.degrees import Degrees
@@ -38,7 +37,7 @@ def with_fixed_part(problem: Problem, exog: Floats, offset: Floats | None = None
         offset=problem.design.offset if offset is None else offset,
         fixed_terms={},
     )
-    return Problem(problem.family, design, problem.system)
+    return Problem.of(problem.family, design, problem.system)
 
 
 def _null_likelihood(fit: Fit, restrictions: Floats, values: Floats) -> float:
@@ -49,18 +48,19 @@ def _null_likelihood(fit: Fit, restrictions: Floats, values: Floats) -> float:
     particular = coordinates.whiten @ np.linalg.lstsq(on_orthonormal, values, rcond=None)[0]
     offset = design.offset + design.exog @ particular
     problem = with_fixed_part(fit.problem, design.exog @ allowed, offset)
-    problem = problem.using(fit.problem.criterion)
+    problem = problem.under(replace(fit.request, reml=False)).with_points(fit.optimum.state.points)
 
     eta = fit.fixed_part(design.own_rows())
     eta = np.where(fit.ordinary_rows, eta, eta[fit.ordinary_rows].mean() if fit.n_finite else 0)
-    fixed = problem.project(eta - offset) + fit.shapes.r * problem.coordinates.tilt
+    fixed = (
+        problem.project(eta - offset)
+        + coordinates.power(fit.point) * problem.coordinates.covariate_fit
+    )
     start = place_separated(problem, np.append(fixed, fit.point[coordinates.fixed.stop :]))
     free = problem.finite & (np.arange(start.size) < fixed.size)
     points = fit.optimum.state.points
-    rule, effort = Rule("quad", points), Effort(MOST_STEPS)
-    return local_maximum(
-        problem, rule, start, free, effort, points=points, scouting=True
-    ).state.value
+    effort = Effort(MOST_STEPS)
+    return local_maximum(problem, start, free, effort, points=points, scouting=True).state.value
 
 
 def held_f_test(
@@ -80,7 +80,7 @@ def held_f_test(
     involved = weights > _NEGLIGIBLE * weights.max(axis=1, keepdims=True)
     jacobian = np.zeros((count, fit.params.size))
     jacobian[:, fit.coordinates.fixed] = restrictions * involved
-    if fit.problem.is_gaussian:
+    if fit.family.is_linear:
         return f_test(jacobian @ fit.params - values, jacobian, degrees, True, term)
     fall = fit.optimum.state.evaluation.value - _null_likelihood(fit, restrictions, values)
     statistic = max(2 * fall, 0) / count if np.isfinite(fall) else np.nan

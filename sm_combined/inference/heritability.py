@@ -17,6 +17,7 @@ from sm_combined.design.design import Rows
 from sm_combined.design.terms import RandomTerm, family_sizes, individual_term
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
+from sm_combined.families.parameters import Role
 from sm_combined.inference import delta
 from sm_combined.inference.boundary import profile_end, rival_ends
 from sm_combined.inference.limits import critical_value
@@ -58,7 +59,7 @@ def require_replication(fit: Fit, positions: tuple[int, ...]) -> None:
                 "cannot be told from noise. Group by family, or give relationships=."
             )
         is_own = term.is_by_occasion and term is individual_term(fit.design.terms)
-        if is_own and term.relationship is None and "v" not in fit.coordinates.parts:
+        if is_own and term.relationship is None and not fit.family.shape(Role.RESIDUAL):
             raise NotEstimableError(
                 f"With residual=False the trajectory of {term.name!r} includes the noise, so its "
                 f"share means nothing. See trajectory({term.name!r}).correlation, or name a "
@@ -109,7 +110,7 @@ def _errors_of_z(fit: Fit, term: RandomTerm, alpha: float) -> tuple[Floats, floa
     is too low as well. The last value is the divisor of the sum of squares between groups.
     """
     between, within = term.df, max(fit.problem.n_rows - term.n_recorded, term.df)
-    divisor = between if fit.is_restricted else term.n_informative
+    divisor = between if fit.plan.is_restricted else term.n_informative
     ratios = special.fdtri(between, within, np.array([1 - alpha / 2, alpha / 2]))
     return -np.log(ratios * between / divisor), np.sqrt(2 / divisor + 2 / within), divisor
 

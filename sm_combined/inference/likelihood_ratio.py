@@ -17,6 +17,7 @@ from sm_combined.covariance.processes import Process
 from sm_combined.design.design import Design
 from sm_combined.design.terms import RandomTerm, individual_term, refines
 from sm_combined.estimation.fit import Fit
+from sm_combined.families.parameters import Role
 from sm_combined.linalg.whitening import invert_triangular
 
 _TOLERANCE = 1e-6
@@ -85,7 +86,7 @@ def _bounded_shapes(small: Fit, large: Fit, order: Ints) -> int | None:
     count = 0
     for symbol, part in large.coordinates.parts.items():
         if symbol not in small.coordinates.parts:
-            count += 0 if symbol == "r" else 1 if part.is_linked else len(part.names)
+            count += 0 if not part.shape.can_vanish else 1 if part.is_linked else len(part.names)
             continue
         inner, outer = (
             np.ones((order.size, 1)) if p.submodel is None else p.submodel.matrix
@@ -163,15 +164,15 @@ def restriction(small: Fit, large: Fit, order: Ints) -> Restriction | None:
     ``order`` puts the rows of ``small`` in the order of those of ``large``.
     """
     df = large.params.size - small.params.size
-    rules = small.optimum.rule, large.optimum.rule
-    if df <= 0 or not all(rule.has_likelihood for rule in rules):
+    nobound = large.plan.request.nobound
+    if df <= 0 or not (small.plan.has_likelihood and large.plan.has_likelihood):
         return None
-    if not large.family.contains(small.family) or (small.negative_terms and not rules[1].nobound):
+    if not large.family.contains(small.family) or (small.negative_terms and not nobound):
         return None
     if (bounded := _bounded_shapes(small, large, order)) is None:
         return None
     unmatched, stand_in = list(small.design.terms), None
-    if "v" in small.coordinates.parts and "v" not in large.coordinates.parts:
+    if small.family.shape(Role.RESIDUAL) and not large.family.shape(Role.RESIDUAL):
         stand_in = individual_term(large.design.terms)
         if small.design.submodels:
             return None
@@ -187,4 +188,4 @@ def restriction(small: Fit, large: Fit, order: Ints) -> Restriction | None:
         bounded += int(gained)
     if unmatched or not _fixed_nested(small.design, large.design, order):
         return None
-    return Restriction(df, 0 if rules[1].nobound else min(bounded, df))
+    return Restriction(df, 0 if nobound else min(bounded, df))

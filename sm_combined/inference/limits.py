@@ -50,7 +50,7 @@ def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
         is_related[span.at] = span.term.relationship is not None and len(span.term.effects) == 1
     reach = np.outer(critical * errors, [-1, 1])
     limits = params[:, None] + reach
-    shape = coordinates.mask("r")
+    shape = coordinates.is_positive
     with np.errstate(over="ignore"):
         limits[shape] = params[shape, None] * np.exp(reach[shape] / params[shape, None])
     for i in np.flatnonzero(coordinates.is_bounded):
@@ -64,7 +64,7 @@ def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
         elif fit.is_usable:
             end = profile_end(fit, int(i), alpha)
             limits[i] = 0, np.inf if end is None else coordinates.reported(end)[i]
-    limits[coordinates.mask("z")] = np.minimum(limits[coordinates.mask("z")], 1)
+    limits = np.minimum(limits, coordinates.highest[:, None])
     for span in coordinates.spans:  # no covariance can exceed what its variances allow
         covariance, block = span.term.covariance, limits[span.at]
         if isinstance(covariance, Process):

@@ -15,8 +15,8 @@ import numpy as np
 from scipy import linalg, special
 
 from sm_combined.arrays import Ints
+from sm_combined.estimation.estimate import MOST_STEPS, estimate
 from sm_combined.estimation.fit import Fit
-from sm_combined.estimation.methods import MOST_STEPS, estimate, rule_as_used
 from sm_combined.estimation.problem import Problem
 from sm_combined.inference.degrees import Degrees
 from sm_combined.inference.held_variances import held_f_test
@@ -43,7 +43,7 @@ def likelihood_ratio(rise: float, sits_on_null: bool) -> float:
 
 
 def _ratio_between(small: Fit, large: Fit, rise: float, law: Restriction) -> float:
-    if rise < -0.005 and large.problem.is_gaussian:  # the larger is at a lower maximum
+    if rise < -0.005 and large.family.is_linear:  # the larger is at a lower maximum
         return np.nan
     sits_on_null = large.on_boundary.sum() - small.on_boundary.sum() >= law.df
     return likelihood_ratio(rise, sits_on_null)
@@ -66,9 +66,9 @@ def _with_fixed_part_of(large: Fit, small: Fit, plain: Problem, order: Ints) -> 
         fixed_terms=source.fixed_terms,
         offset=source.offset[back],
     )
-    problem = Problem(plain.family, design, plain.system)
-    rule = replace(rule_as_used(large), nobound=small.optimum.rule.nobound)
-    return estimate(problem, rule, None, MOST_STEPS)
+    problem = Problem.of(plain.family, design, plain.system)
+    request = replace(large.request, nobound=small.plan.request.nobound)
+    return estimate(problem, request, None, MOST_STEPS)
 
 
 def _fixed_part_test(small: Fit, large: Fit, degrees: Degrees, order: Ints) -> FTest:
@@ -96,9 +96,7 @@ def restricted_test(
     if n_fixed == law.df:
         test = _fixed_part_test(small, large, Degrees(large), order)
         return NestedTest(ratio, law.df, test.p, f"F({n_fixed}, {test.den_df:.4g}) = {test.F:.4g}")
-    is_ready = (
-        n_fixed == 0 and small.problem.adjusted and rule_as_used(small) == rule_as_used(large)
-    )
+    is_ready = n_fixed == 0 and small.plan.is_adjusted and small.request == large.request
     middle = small if is_ready else _with_fixed_part_of(large, small, plain, order)
     if not middle.is_usable:
         return NestedTest(np.nan, law.df, np.nan, str(law))

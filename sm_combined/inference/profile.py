@@ -19,8 +19,8 @@ from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.local import local_maximum
 from sm_combined.estimation.newton import Effort
-from sm_combined.estimation.pareto import runaway
 from sm_combined.estimation.problem import Problem, State
+from sm_combined.estimation.ridge import runaway
 
 _STIFFNESS = 20.0  # of the penalty, over the profile's own curvature
 _LARGEST_ROOT = 30.0  # of a variance, in the fit's units: beyond it a limit is infinite
@@ -42,10 +42,8 @@ def parameter_target(fit: Fit, position: int) -> Target:
     def at(point: Floats) -> tuple[float, Floats]:
         return coordinates.reported(point)[position], coordinates.jacobian(point)[position]
 
-    is_positive = (coordinates.is_bounded | coordinates.mask("r"))[position]
-    return Target(
-        at, 0 if is_positive else -np.inf, 1 if coordinates.mask("z")[position] else np.inf
-    )
+    is_positive = (coordinates.is_bounded | coordinates.is_positive)[position]
+    return Target(at, 0 if is_positive else -np.inf, coordinates.highest[position])
 
 
 class Station(NamedTuple):
@@ -104,7 +102,7 @@ class Walk:
     """One side of a profile, outwards from the estimate; ``side`` is -1 or 1."""
 
     def __init__(self, fit: Fit, target: Target, side: int) -> None:
-        if fit.problem.criterion == "moments":
+        if fit.plan.is_by_moments:
             raise NotEstimableError("A fit by moments has no likelihood to profile.")
         self._fit, self._target, self._side = fit, target, side
         self._end = target.highest if side > 0 else target.lowest
@@ -116,7 +114,7 @@ class Walk:
         spread = np.sqrt(abs(gradient @ fit.optimum.covariance @ gradient))
         spread += abs(np.nan_to_num(target.at(fit.point + self._room)[0] - value))
         # An adjustment's Hessian is learnt along the way, so each climb takes over the last one's.
-        self._last = state if fit.problem.adjusted else None
+        self._last = state if fit.plan.is_adjusted else None
         self.stations = [Station(value, 0.0, 1 / float(spread or 1), fit.point, state.points)]
 
     def _climb(self, start: Station, wanted: float, slope: float, rise: float) -> Station | None:
@@ -127,7 +125,6 @@ class Walk:
         origin = np.where(start.point == 0, 0.1 * self._room, start.point)
         peak = local_maximum(
             penalised,
-            fit.optimum.rule,
             origin,
             problem.finite,
             Effort(100),
@@ -146,7 +143,7 @@ class Walk:
             or (roots > _LARGEST_ROOT * problem.setting.unit).any()
         ):
             return None
-        self._last = state if problem.adjusted else None
+        self._last = state if problem.plan.is_adjusted else None
         value = self._target.at(state.point)[0]
         root = np.sqrt(2 * max(fit.objective - state.likelihood, 0))
         slope = weight * self._side * (goal - value)

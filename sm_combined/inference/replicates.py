@@ -13,11 +13,12 @@ from sm_combined.arrays import Floats
 from sm_combined.covariance.character import CharacterProcess
 from sm_combined.design.design import Rows
 from sm_combined.errors import NotEstimableError
+from sm_combined.estimation.estimate import MOST_STEPS, estimate
 from sm_combined.estimation.fit import Fit
-from sm_combined.estimation.methods import MOST_STEPS, estimate, rule_as_used
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.start import starting_point
 from sm_combined.families.base import Response
+from sm_combined.families.parameters import Role
 from sm_combined.inference.limits import critical_value
 from sm_combined.memory import require_memory
 
@@ -86,14 +87,15 @@ class Refitter:
 
     def __init__(self, fit: Fit, plain: Problem) -> None:
         self._fit, self._plain, self._rows = fit, plain, fit.design.own_rows()
-        self._rule, start = rule_as_used(fit), fit.params[~fit.coordinates.mask("p")]
+        self._request = fit.request
+        start = fit.params[~fit.coordinates.mask(Role.SCALE)]
         self._start: Floats | None = start
         if fit.on_boundary.any():  # no climb leaves a boundary as quickly as it nears one
             guess = plain.coordinates.reported(starting_point(plain))
             self._start = np.where(plain.coordinates.is_root, start + 0.1 * guess, start)
-        elif self._rule.points is None and fit.optimum.state.points > 1:
+        elif self._request.points is None and fit.optimum.state.points > 1:
             # The fit's own points leave an error far below that of the sampling.
-            self._rule = replace(self._rule, method="quad", points=fit.optimum.state.points)
+            self._request = self._request.with_points(fit.optimum.state.points)
             misses = (starting_point(plain) - fit.point) ** 2
             if (misses < fit.optimum.covariance.diagonal()).all():
                 self._start = None  # so good a guess is nearer a refit than these estimates are
@@ -102,8 +104,8 @@ class Refitter:
         plain, like = self._plain, self._plain.design.response
         drawn = simulate(self._fit, self._rows, like, "population", 1, rng)[0].astype(float)
         design = replace(plain.design, response=like.as_recorded(drawn, rng))
-        problem = Problem(plain.family, design, plain.system)
-        found = estimate(problem, self._rule, self._start, MOST_STEPS, thorough=False)
+        problem = Problem.of(plain.family, design, plain.system)
+        found = estimate(problem, self._request, self._start, MOST_STEPS, thorough=False)
         if found.optimum.failure is not None and problem.separation is None:
-            return estimate(problem, rule_as_used(self._fit), None, MOST_STEPS)
+            return estimate(problem, self._fit.request, None, MOST_STEPS)
         return found

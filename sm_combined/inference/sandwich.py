@@ -74,10 +74,10 @@ def _subject_scores(fit: Fit, units: int) -> Floats:
 
 def sandwich(fit: Fit, clusters: Ints, corrected: bool) -> Floats:
     """The covariance of the point. The correction for few clusters is that of statsmodels."""
-    if fit.problem.criterion == "moments":
+    if fit.plan.is_by_moments:
         raise ValueError('The jackknife of method="moments" is robust already: leave out cov_type.')
     covariance, rows = fit.optimum.covariance.copy(), clusters.size
-    if fit.problem.is_linear:
+    if fit.plan.is_linear:
         equations, part = equations_of(fit), fit.coordinates.fixed
         scores, owners = equations.x * equations.of_errors.scaled, clusters
     else:

@@ -98,7 +98,7 @@ def satterthwaite(fit: Fit, fixed: Floats, random: sparse.csr_array | None = Non
 
 def _expected_spread(fit: Fit, equations: Equations) -> Floats:
     """W from the expected information. A variance on its boundary counts as known."""
-    if fit.problem.criterion != "reml":
+    if not fit.plan.is_reml:
         raise NotEstimableError("Kenward and Roger's method needs a fit with reml=True.")
     first, slopes = fit.coordinates.fixed.stop, _root_slopes(fit)
     free = np.ix_(*[fit.optimum.free[first:]] * 2)

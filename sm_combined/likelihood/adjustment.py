@@ -61,7 +61,7 @@ class _Information(SparseLaplace):
         """Derivatives in each shape, as those in its linear predictor, by row."""
         found = []
         for symbol, part in self.setting.layout.parts.items():
-            chain = part.link_slopes(getattr(shapes, symbol))[0] if part.is_linked else 1.0
+            chain = part.shape.link_derivatives(shapes[symbol])[0] if part.is_linked else 1.0
             found.append(np.broadcast_to(table[symbol] * chain, self.rows))
         return found
 

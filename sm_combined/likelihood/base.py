@@ -17,6 +17,7 @@ import numpy as np
 from sm_combined.arrays import Floats, Ints
 from sm_combined.design.design import Design
 from sm_combined.families.base import Density, Family, Shapes
+from sm_combined.families.parameters import Role
 from sm_combined.likelihood.shapes import LinkedDensity, ShapeLayout
 
 
@@ -83,7 +84,8 @@ class Setting:
     whiten: Floats
     centre: Floats
     unit: float  # a typical size of the predictor's parts
-    lowest_gamma: float = 0.0  # the bound on the gamma variance
+    n_finite: int  # the first so many columns of ``whiten`` have finite coefficients
+    lowest_overdispersion: float = 0.0
 
     @cached_property
     def layout(self) -> ShapeLayout:
@@ -121,6 +123,15 @@ class Setting:
     def shapes(self, params: Floats) -> Shapes:
         return self.layout.shapes(params)
 
+    def is_in_range(self, params: Floats) -> bool:
+        """Whether the shapes of these parameters are all allowed."""
+        shapes = self.shapes(params)
+        for shape in self.family.parameters:
+            lowest = self.lowest_overdispersion if shape.role is Role.OVERDISPERSION else 0.0
+            if not shape.is_in_range(shapes[shape.symbol], lowest):
+                return False
+        return self.family.value(shapes, Role.SCALE) > 0
+
 
 class Likelihood(ABC):
     """A marginal log-likelihood and its derivatives."""
@@ -147,7 +158,7 @@ class Likelihood(ABC):
         ``near``, an earlier evaluation, says where to look for the modes.
         """
         found = None
-        if self.setting.shapes(params).are_valid(self.setting.lowest_gamma):
+        if self.setting.is_in_range(params):
             near = near if near is not None and near.value > -np.inf else None
             with np.errstate(all="ignore"):
                 found = self._evaluate(params, points, detail, near)

@@ -19,7 +19,7 @@ import numpy as np
 from scipy import sparse
 
 from sm_combined.arrays import Floats
-from sm_combined.families.base import Shapes
+from sm_combined.families.parameters import Role
 from sm_combined.likelihood.base import Detail, Evaluation, Posterior, Setting, TermPosterior
 from sm_combined.likelihood.henderson import Equations, Slopes, StiffEquations, UniformEquations
 from sm_combined.likelihood.sparse import SparseLikelihood
@@ -147,8 +147,8 @@ class EstimatedResiduals(GaussianLikelihood):
     def __init__(self, setting: Setting, system: MixedSystem, restricted: bool) -> None:
         design = setting.design
         super().__init__(setting, system, design.response.recorded + setting.centre, restricted)
-        part = setting.layout.parts.get("v")
-        self._columns = self.shape_columns["v"] if part else np.empty((0, self.rows))
+        part = setting.layout.part(Role.RESIDUAL)
+        self._columns = self.shape_columns[part.symbol] if part else np.empty((0, self.rows))
         self._is_linked = part is not None and part.is_linked
         if part is not None and not part.is_linked:
             # A residual variance can be zero only with about as many effects as rows.
@@ -249,18 +249,19 @@ class PseudoResiduals(GaussianLikelihood):
         restricted: bool,
     ) -> None:
         super().__init__(setting, system, working, restricted)
-        self._known, symbols = known, setting.family.symbols
-        self._floors = np.array(
-            [setting.lowest_gamma * (1 - 1e-6) if s == "k" else 1e-9 for s in symbols]
-        )
+        self._known = known
+        self._roles = [shape.role for shape in setting.family.parameters]
+        # Just inside the bounds, where every row still has some variance.
+        floors = {Role.OVERDISPERSION: setting.lowest_overdispersion * (1 - 1e-6), Role.SCALE: 1e-9}
+        self._floors = np.array([floors[role] for role in self._roles])
 
     def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
-        family = self.setting.family
-        named = Shapes(**dict(zip(family.symbols, shapes, strict=True)))
-        slopes = {"k": np.full(self.rows, named.p), "p": self._known + named.k}
-        return named.p * slopes["p"], np.array([slopes[s] for s in family.symbols]).reshape(
-            -1, self.rows
-        )
+        values = dict(zip(self._roles, shapes, strict=True))
+        scale = values.get(Role.SCALE, 1.0)
+        unscaled = self._known + values.get(Role.OVERDISPERSION, 0.0)
+        derivatives = {Role.OVERDISPERSION: np.full(self.rows, scale), Role.SCALE: unscaled}
+        stacked = np.array([derivatives[role] for role in self._roles])
+        return scale * unscaled, stacked.reshape(-1, self.rows)
 
 
 class KnownResiduals(GaussianLikelihood):

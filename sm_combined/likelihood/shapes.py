@@ -7,70 +7,66 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import special
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.design.design import Design
 from sm_combined.design.submodels import Submodel
 from sm_combined.families.base import Density, Family, Shapes
 from sm_combined.families.derivatives import Table, key
-
-#: The argument whose formula each shape can follow.
-ARGUMENTS = {"k": "dispersion", "v": "dispersion", "z": "inflation"}
+from sm_combined.families.parameters import Role, Shape
 
 
 @dataclass(frozen=True)
 class ShapePart:
-    """One shape: a constant, a value for each level, or coefficients on its link scale."""
+    """One shape in a model: a constant, a value by level, or coefficients on its link scale."""
 
-    symbol: str
+    shape: Shape
     at: slice
     names: list[str]
     submodel: Submodel | None
 
     @property
+    def symbol(self) -> str:
+        return self.shape.symbol
+
+    @property
     def is_linked(self) -> bool:
         return self.submodel is not None and self.submodel.levels is None
 
-    def link_slopes(self, values: Floats) -> tuple[Floats, Floats]:
-        """The first two derivatives of the values in their linear predictor."""
-        if self.symbol == "z":
-            return values * (1 - values), values * (1 - values) * (1 - 2 * values)
-        return values, values
-
-    def link(self, values: Floats) -> Floats:
-        with np.errstate(divide="ignore"):
-            return special.logit(values) if self.symbol == "z" else np.log(values)
-
     def values(self, params: Floats, matrix: Floats) -> Floats:
+        """For each row of the submodel's matrix."""
         linear = np.dot(matrix, params[self.at])
-        if not self.is_linked:
-            return linear
-        return special.expit(linear) if self.symbol == "z" else np.exp(np.minimum(linear, 300))
+        return self.shape.inverse_link(linear) if self.is_linked else linear
 
 
-def _names(name: str, symbol: str, submodel: Submodel | None) -> list[str]:
+def _names(shape: Shape, submodel: Submodel | None) -> list[str]:
     if submodel is None:
-        return [name]
+        return [shape.name]
     if submodel.levels is None:
-        stem = "residual_variance" if symbol == "v" else name
-        return [f"{'logit' if symbol == 'z' else 'log'}_{stem}({c})" for c in submodel.column_names]
-    opening = "var(residual, " if symbol == "v" else f"{name}("
-    return [f"{opening}{level})" for level in submodel.levels]
+        template, labels = shape.coefficient_name, submodel.column_names
+    else:
+        template, labels = shape.level_name, submodel.levels
+    return [template.format(name=shape.name, label=label) for label in labels]
 
 
 class ShapeLayout:
-    """The shapes follow the fixed effects."""
+    """The shapes follow the fixed effects. ``parts`` has them by symbol."""
 
     def __init__(self, family: Family, design: Design) -> None:
         self.parts: dict[str, ShapePart] = {}
         stop = len(design.exog_names)
-        for symbol in family.symbols:
-            submodel = design.submodels.get(ARGUMENTS.get(symbol, ""))
-            names = _names(family.parameter_name(symbol), symbol, submodel)
-            self.parts[symbol] = ShapePart(symbol, slice(stop, stop + len(names)), names, submodel)
+        for shape in family.parameters:
+            submodel = design.submodels.get(shape.argument or "")
+            names = _names(shape, submodel)
+            self.parts[shape.symbol] = ShapePart(
+                shape, slice(stop, stop + len(names)), names, submodel
+            )
             stop += len(names)
         self.at = slice(len(design.exog_names), stop)
+
+    def part(self, role: Role) -> ShapePart | None:
+        """The shape that has this role, if one has."""
+        return next((part for part in self.parts.values() if part.shape.role is role), None)
 
     def shapes(self, params: Floats, matrices: Mapping[str, Floats] | None = None) -> Shapes:
         """Those that vary have a value for each fitted row, or for each row of these matrices."""
@@ -78,9 +74,10 @@ class ShapeLayout:
         for symbol, part in self.parts.items():
             if part.submodel is None:
                 values[symbol] = float(params[part.at.start])
-            elif matrices is None or ARGUMENTS[symbol] in matrices:
-                matrix = part.submodel.matrix if matrices is None else matrices[ARGUMENTS[symbol]]
-                values[symbol] = part.values(params, matrix)
+            elif matrices is None:
+                values[symbol] = part.values(params, part.submodel.matrix)
+            elif (argument := part.shape.argument or "") in matrices:
+                values[symbol] = part.values(params, matrices[argument])
         return Shapes(**values)
 
     def columns(self, rows: Ints) -> dict[str, Floats]:
@@ -102,7 +99,7 @@ class LinkedDensity(Density):
 
     def _chain(self, table: Table, shapes: Shapes) -> Table:
         for part in self._linked:
-            first, second = part.link_slopes(getattr(shapes, part.symbol))
+            first, second = part.shape.link_derivatives(shapes[part.symbol])
             chained = {
                 name: value * first ** name.count(part.symbol) for name, value in table.items()
             }

@@ -16,13 +16,15 @@ from sm_combined.design.from_arrays import array_design
 from sm_combined.design.from_formula import formula_design
 from sm_combined.design.identifiability import require_identified
 from sm_combined.errors import DataError, IntegrationWarning, choose
+from sm_combined.estimation.estimate import MOST_STEPS, estimate
 from sm_combined.estimation.fit import Fit, Reporting
-from sm_combined.estimation.methods import METHODS, MOST_STEPS, estimate, rule_for
 from sm_combined.estimation.optimisers import OPTIMISERS, run_optimiser
-from sm_combined.estimation.points import Rule, nlmixed_points
+from sm_combined.estimation.plan import METHODS, Request
+from sm_combined.estimation.points import nlmixed_points
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.start import starting_point
 from sm_combined.families.base import Family
+from sm_combined.families.parameters import Role
 from sm_combined.inference.reporting import read_reporting, reported
 from sm_combined.models import storage
 from sm_combined.models.arguments import family_of, formula_source
@@ -71,8 +73,8 @@ class CombinedModel(ModelLikelihood):
             if "dispersion" in inputs:
                 raise DataError("With one trial in every row there is no dispersion to model.")
             family = replace(family, overdispersion=False)
-        problem = Problem(family, design)
-        residual = problem.coordinates.parts.get("v")
+        problem = Problem.of(family, design)
+        residual = problem.coordinates.part(Role.RESIDUAL)
         require_identified(design, residual.names if residual else [])
         kept = {name: copy.copy(value) for name, value in related.items()}
         self._set_up(problem, inputs | chosen | {"missing": missing, "relationships": kept})
@@ -135,12 +137,14 @@ class CombinedModel(ModelLikelihood):
         """The same data under a simpler family, or without the normal effects."""
         design, inputs = self._problem.design, self._inputs
         inputs = inputs | {"variant": {"gamma": family.overdispersion, "terms": with_terms}}
-        unused = set() if family.overdispersion or "v" in family.symbols else {"dispersion"}
+        unused = set() if family.overdispersion or family.shape(Role.RESIDUAL) else {"dispersion"}
         submodels = {name: part for name, part in design.submodels.items() if name not in unused}
         design = replace(design, terms=design.terms * with_terms, submodels=submodels)
         cls = self._classes[type(family)]
         model = cls.__new__(cls)
-        model._set_up(Problem(family, design, self._problem.system if with_terms else None), inputs)
+        model._set_up(
+            Problem.of(family, design, self._problem.system if with_terms else None), inputs
+        )
         return model
 
     def _submodels(self) -> list[CombinedModel]:
@@ -148,7 +152,7 @@ class CombinedModel(ModelLikelihood):
         options = [False, True] if self._problem.design.terms else [False]
         families = self._problem.family.simpler()
         cases = [(family, with_terms) for with_terms in options for family in families]
-        cases.sort(key=lambda case: "r" in case[0].symbols)
+        cases.sort(key=lambda case: case[0].shape(Role.POWER) is not None)
         return [self._variant(*case) for case in cases]
 
     def fit(
@@ -234,14 +238,21 @@ class CombinedModel(ModelLikelihood):
         choose("method", method, (*METHODS, *OPTIMISERS))
         choose("reml", reml, ("auto", True, False))
         reml = reml if isinstance(reml, str) else bool(reml)
+        request = Request(
+            "auto" if method in OPTIMISERS else method,
+            None,
+            reml,
+            bool(nobound),
+            bool(residual_scale),
+        )
         if isinstance(n_points, str) and n_points.lower() == "nlmixed":
-            rule_for(self._problem, method, 3, nobound, residual_scale)  # refuses other methods
+            self._problem.under(replace(request, points=3))  # refuses other methods
             n_points = nlmixed_points(self._problem, self._origin(start_params))
-            reml = reml is True
+            request = replace(request, reml=reml is True)
             df = "subjects" if df is None else df
-        rule = rule_for(self._problem, method, n_points, nobound, residual_scale, reml)  # type: ignore[arg-type]
+        request = replace(request, points=n_points)  # type: ignore[arg-type]
         return self._estimate(
-            rule, method, start_params, maxiter, cov_type, use_t, disp, cov_kwds, df
+            request, method, start_params, maxiter, cov_type, use_t, disp, cov_kwds, df
         )
 
     def _origin(self, start_params: Any) -> Floats:
@@ -253,7 +264,7 @@ class CombinedModel(ModelLikelihood):
 
     def _estimate(
         self,
-        rule: Rule,
+        request: Request,
         method: str,
         start_params: Any,
         maxiter: int,
@@ -268,17 +279,14 @@ class CombinedModel(ModelLikelihood):
         if start is not None:
             start = as_vector(problem, start, "start_params")
         if method in OPTIMISERS and maxiter > 0:
-            chosen = problem.using(rule.method) if problem.is_gaussian else problem
-            if problem.is_gaussian and rule.nobound:
-                chosen = chosen.unbounded()
-                start = problem.coordinates.reported(self._origin(None)) if start is None else start
-                origin = chosen.coordinates.point_of(start, "start_params")
-            else:
-                origin = self._origin(start)
-            start = chosen.coordinates.reported(
-                run_optimiser(chosen, rule, origin, method, maxiter)
-            )
-        fit = reported(estimate(problem, rule, start, maxiter), reporting)
+            # The optimisers see the likelihood itself, to which an adjustment adds little.
+            chosen = problem.under(request)
+            if chosen.plan.is_adjusted:
+                chosen = problem.under(replace(request, reml=False))
+            start = problem.coordinates.reported(self._origin(None)) if start is None else start
+            origin = chosen.coordinates.point_of(start, "start_params")
+            start = chosen.coordinates.reported(run_optimiser(chosen, origin, method, maxiter))
+        fit = reported(estimate(problem, request, start, maxiter), reporting)
         if fit.optimum.failure is not None:
             warnings.warn(fit.optimum.failure, ConvergenceWarning, stacklevel=3)
         if (shortfall := integration_shortfall(fit)) is not None:
@@ -289,13 +297,13 @@ class CombinedModel(ModelLikelihood):
         return self._results(fit, use_t)
 
     def _fit_quietly(
-        self, rule: Rule, use_t: bool, reporting: Reporting | None = None
+        self, request: Request, use_t: bool, reporting: Reporting | None = None
     ) -> CombinedResultsWrapper:
         """A fit for a comparison, which reports failures itself."""
         reporting = reporting or (self._bound_fit.reporting if self._bound_fit else Reporting())
-        if rule.method == "ml" and reporting.df == "kenward-roger":
+        if not request.reml and reporting.df == "kenward-roger":
             reporting = Reporting()
-        fit = estimate(self._problem, rule, None, MOST_STEPS)
+        fit = estimate(self._problem, request, None, MOST_STEPS)
         return self._results(reported(fit, reporting), use_t)
 
     def _results(self, fit: Fit, use_t: bool) -> CombinedResultsWrapper:

@@ -11,7 +11,7 @@ from statsmodels.base.model import GenericLikelihoodModel
 
 from sm_combined.arrays import Floats
 from sm_combined.estimation.fit import Fit
-from sm_combined.estimation.points import Rule, choose_points
+from sm_combined.estimation.points import choose_points
 from sm_combined.estimation.problem import Problem
 from sm_combined.likelihood.base import Detail, Evaluation
 
@@ -45,8 +45,7 @@ class ModelLikelihood(GenericLikelihoodModel):
 
     def _evaluate(self, params: Floats, derivatives: bool) -> tuple[Floats, Evaluation] | None:
         fit, problem = self._bound_fit, self._current
-        if problem.criterion == "moments":
-            raise NotImplementedError("A fit by moments has no likelihood. Build the model afresh.")
+        likelihood = problem.likelihood  # first, since a fit by moments has none
         point = problem.coordinates.locate(params, _NEARLY_ZERO * derivatives)
         at_estimate = fit is not None and np.array_equal(params, fit.params)
         is_known = fit is not None and fit.optimum.state.is_exact and not fit.on_boundary.any()
@@ -54,10 +53,10 @@ class ModelLikelihood(GenericLikelihoodModel):
             return fit.point, fit.optimum.state.evaluation
         if point is None:
             return None
-        points = fit.optimum.state.points if fit else choose_points(problem, Rule(), point).points
+        points = fit.optimum.state.points if fit else choose_points(problem, point).points
         near = fit.optimum.state.evaluation if fit else None
         natural = problem.coordinates.squared(point)
-        return point, problem.likelihood.evaluate(
+        return point, likelihood.evaluate(
             natural, points, Detail.EXACT if derivatives else Detail.VALUE, near
         )
 

@@ -7,7 +7,7 @@ from typing import Any
 from sm_combined.covariance.processes import Process
 from sm_combined.errors import choose
 from sm_combined.estimation.optimisers import OPTIMISERS
-from sm_combined.estimation.points import Rule
+from sm_combined.estimation.plan import Request
 from sm_combined.families.base import Family
 from sm_combined.families.gaussian import Gaussian
 from sm_combined.models.base import MOST_STEPS, CombinedModel
@@ -121,7 +121,7 @@ class LinearMixed(CombinedModel):
                     f"nobound=True does not go with ar1, sad or cp: {term.name!r} is a process, "
                     "whose variances cannot be negative. It does go with us and rr."
                 )
-        rule = Rule("reml" if reml else "ml", nobound=bool(nobound))
+        request = Request(reml=bool(reml), nobound=bool(nobound))
         return self._estimate(
-            rule, method, start_params, maxiter, cov_type, use_t, disp, cov_kwds, df
+            request, method, start_params, maxiter, cov_type, use_t, disp, cov_kwds, df
         )

@@ -86,7 +86,7 @@ class _Builder:
             "data": like._inputs["data"].assign(**series),
         }
         model = object.__new__(type(like))
-        model._set_up(Problem(problem.family, design, problem.system), inputs)
+        model._set_up(Problem.of(problem.family, design, problem.system), inputs)
         return model
 
 

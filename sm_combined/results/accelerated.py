@@ -13,14 +13,14 @@ import pandas as pd
 from sm_combined.arrays import Floats
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
-from sm_combined.families.times import Exponential
+from sm_combined.families.parameters import Role
 from sm_combined.inference.effects import Effects, reported_effects
 from sm_combined.inference.limits import parameter_limits
 from sm_combined.results.tables import wald_table
 
 
 def _require_times(fit: Fit) -> None:
-    if not isinstance(fit.family, Exponential):
+    if not fit.family.is_time:
         raise NotEstimableError("Only a model of times has an accelerated-time scale.")
     fit.require_maximum("accelerated-time estimates")
 
@@ -28,12 +28,12 @@ def _require_times(fit: Fit) -> None:
 def accelerated_table(fit: Fit, df: Floats, alpha: float) -> pd.DataFrame:
     """Every parameter, and then the time ratios of the fixed effects."""
     _require_times(fit)
-    coordinates, r = fit.coordinates, fit.shapes.r
+    coordinates, r = fit.coordinates, fit.shape_value(Role.POWER)
     powers = np.zeros(fit.params.size)
     powers[coordinates.fixed], powers[coordinates.random] = 1, 2
     factors = (-1 / r) ** powers
     params, jacobian = fit.params * factors, np.diag(factors)
-    jacobian[:, coordinates.mask("r")] -= (powers * params / r)[:, None]
+    jacobian[:, coordinates.mask(Role.POWER)] -= (powers * params / r)[:, None]
     covariance = jacobian @ fit.cov_params @ jacobian.T
     se = np.sqrt(covariance.diagonal().clip(0))
     table = wald_table(params, np.where(se > 0, se, np.nan), df, alpha, coordinates.names)
@@ -50,8 +50,11 @@ def accelerated_table(fit: Fit, df: Floats, alpha: float) -> pd.DataFrame:
 def accelerated_effects(fit: Fit, position: int) -> Effects:
     """The effects on log time. Their errors include that of the shape."""
     _require_times(fit)
-    (modes, errors, variances, reliabilities), r = reported_effects(fit, position), fit.shapes.r
-    if (place := fit.coordinates.position.get("r")) is not None:
+    (modes, errors, variances, reliabilities), r = (
+        reported_effects(fit, position),
+        fit.shape_value(Role.POWER),
+    )
+    if (place := fit.coordinates.position.get(Role.POWER)) is not None:
         with_shape = fit.optimum.covariance[place] * fit.coordinates.squaring_slopes(fit.point)
         moves = (
             fit.posterior.terms[position].d_modes @ fit.design.terms[position].covariance.whiten.T

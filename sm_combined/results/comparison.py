@@ -15,8 +15,8 @@ from sm_combined.arrays import Ints
 from sm_combined.design.design import Design
 from sm_combined.errors import ComparisonError, listing
 from sm_combined.estimation.fit import Fit
-from sm_combined.estimation.methods import rule_as_used
-from sm_combined.estimation.points import Rule
+from sm_combined.estimation.plan import Integrator, Request
+from sm_combined.families.parameters import Role
 from sm_combined.inference.likelihood_ratio import restriction
 from sm_combined.inference.nested_tests import plain_test, restricted_test
 from sm_combined.results.summary import integration_shortfall, method_name
@@ -59,23 +59,30 @@ def _alignment(design: Design, other: Design, names: tuple[str, str]) -> Ints:
 
 
 def _is_integrated(fit: Fit) -> bool:
+    return fit.plan.integrator is not Integrator.CLOSED_FORM
+
+
+def _integration(fit: Fit) -> Request:
+    """The rule that was used, or "auto" where that was the integral to full accuracy."""
+    request = fit.request
+    if request.points == 1 or request.method == "laplace":
+        return Request("laplace")
     return (
-        bool(fit.design.terms) and fit.optimum.rule.has_likelihood and not fit.problem.is_gaussian
+        Request(request.method, request.points)
+        if request.points or fit.plan.is_propagation
+        else Request()
     )
 
 
-def _integration(fit: Fit) -> Rule:
-    """The rule that was used, or "auto" where that was the integral to full accuracy."""
-    rule = replace(rule_as_used(fit), reml=False)
-    return rule if rule.points or rule.method == "ep" else Rule()
-
-
-def _common_rule(fits: list[Fit]) -> Rule:
+def _common_rule(fits: list[Fit]) -> Request:
     """The most accurate rule that all these models allow."""
-    if not all(fit.problem.using("ml").likelihood.dimensions for fit in fits):
-        return Rule("ep") if any(f.problem.criterion == "ep" for f in fits) else Rule("quad", 1)
+    plans = [fit.problem.under(Request()).plan for fit in fits]
+    if any(plan.integrator is not Integrator.QUADRATURE for plan in plans):
+        return Request("ep" if any(fit.plan.is_propagation for fit in fits) else "laplace")
     short = [fit.optimum.state.points for fit in fits if integration_shortfall(fit)]
-    return Rule("quad", min(short)) if short else Rule()
+    if not short:
+        return Request()
+    return Request("quad", min(short)) if min(short) > 1 else Request("laplace")
 
 
 class Comparison:
@@ -105,7 +112,7 @@ class Comparison:
             if len(set(map(_integration, mixed.values()))) > 1:
                 rule = _common_rule(list(mixed.values()))
                 for name in (name for name, fit in mixed.items() if _integration(fit) != rule):
-                    self._redo(name, replace(rule, reml=mixed[name].problem.adjusted))
+                    self._redo(name, replace(rule, reml=mixed[name].plan.is_adjusted))
 
     @property
     def _fits(self) -> dict[str, Fit]:
@@ -114,7 +121,7 @@ class Comparison:
     def _share_criterion(self) -> None:
         """Restricted likelihoods compare only on the very same fixed part; otherwise use ML."""
         fits = self._fits
-        restricted = [name for name, fit in fits.items() if fit.problem.criterion == "reml"]
+        restricted = [name for name, fit in fits.items() if fit.plan.is_reml]
         if len(restricted) < len(fits) or not all(
             np.array_equal(fits[a].design.exog[order], fits[b].design.exog)
             and np.array_equal(fits[a].design.offset[order], fits[b].design.offset)
@@ -122,11 +129,11 @@ class Comparison:
         ):
             for name in restricted:
                 self._restricted = self._restricted | {name: self.results[name]}
-                self._redo(name, replace(fits[name].optimum.rule, method="ml"))
+                self._redo(name, replace(fits[name].request, reml=False))
 
-    def _redo(self, name: str, rule: Rule) -> None:
+    def _redo(self, name: str, request: Request) -> None:
         result = self.results[name]
-        self.results[name] = result.model._fit_quietly(rule, result.use_t)
+        self.results[name] = result.model._fit_quietly(request, result.use_t)
         self.refitted = list(dict.fromkeys([*self.refitted, name]))
 
     @property
@@ -157,7 +164,7 @@ class Comparison:
             if (law := restriction(small, large, order)) is None:
                 continue
             test = plain_test(small, large, law)
-            if alternative in self._restricted or large.problem.adjusted:
+            if alternative in self._restricted or large.plan.is_adjusted:
                 restricted = self._restricted.get(alternative, self.results[alternative])._fit
                 plain = self.results[null].model._problem
                 test = restricted_test(small, restricted, plain, order, law, test.statistic)
@@ -241,7 +248,7 @@ class Comparison:
         ]
         header = ["Likelihood ratio", "statistic", "df", "p", "distribution"]
         notes = [f"Lowest AIC: {self.best}."] if frame.loc["AIC"].count() > 1 else []
-        if lacking := [n for n, fit in self._fits.items() if not fit.optimum.rule.has_likelihood]:
+        if lacking := [n for n, fit in self._fits.items() if not fit.plan.has_likelihood]:
             notes.append(
                 f"No likelihood, so no AIC and no likelihood-ratio test: {', '.join(lacking)}."
             )
@@ -254,12 +261,12 @@ class Comparison:
                 f"{larger} is at a maximum below {null}. Refit it with other start_params."
             )
         if self.refitted:
-            is_linear = self._fits[self.refitted[0]].problem.is_gaussian
+            is_linear = self._fits[self.refitted[0]].family.is_linear
             how = "by maximum likelihood" if is_linear else "with a common integration rule"
             notes.append(f"Refitted {how}, to be comparable: {', '.join(self.refitted)}.")
-        elif all(fit.problem.criterion == "reml" for fit in self._fits.values()):
+        elif all(fit.plan.is_reml for fit in self._fits.values()):
             notes.append("The likelihoods are restricted (REML), on the same fixed effects.")
-        if any(fit.problem.adjusted for fit in self._fits.values()):
+        if any(fit.plan.is_adjusted for fit in self._fits.values()):
             notes.append(
                 "Variances, shapes and their tests are adjusted for the fixed effects. The "
                 "criteria are at the maximum of the plain likelihood."
@@ -284,14 +291,14 @@ def _has_trajectory(fit: Fit) -> bool:
 def _structure(fit: Fit) -> str:
     """Such as "SAD(1) + SAD(3) + noise", in the order of the formula."""
     parts = [t.axis.structure.label if t.axis else t.name for t in fit.design.terms]
-    return " + ".join(parts + ["noise"] * ("v" in fit.coordinates.parts)) or "none"
+    return " + ".join(parts + ["noise"] * bool(fit.family.shape(Role.RESIDUAL))) or "none"
 
 
 def _label(result: Any) -> str:
     fit = result._fit
-    if fit.problem.is_gaussian and _has_trajectory(fit):
+    if fit.family.is_linear and _has_trajectory(fit):
         return _structure(fit)
-    return fit.code if fit.optimum.rule.has_likelihood else f"{fit.code} {method_name(fit)}"
+    return fit.code if fit.plan.has_likelihood else f"{fit.code} {method_name(fit)}"
 
 
 def compare(*results: Any) -> Comparison:

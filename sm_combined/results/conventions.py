@@ -14,8 +14,8 @@ from scipy import special
 
 from sm_combined.arrays import Bools, Floats
 from sm_combined.errors import NotEstimableError, choose
+from sm_combined.estimation.estimate import MOST_STEPS, estimate
 from sm_combined.estimation.fit import Fit
-from sm_combined.estimation.methods import MOST_STEPS, estimate, rule_as_used
 from sm_combined.estimation.problem import Problem
 from sm_combined.inference.held_variances import with_fixed_part
 from sm_combined.results.wald import WaldResults
@@ -58,7 +58,7 @@ class Conventions(WaldResults):
     @property
     def mle_settings(self) -> dict[str, Any]:
         """How the fit was made. Whichever optimiser runs first, Newton's steps end the search."""
-        rule = self._fit.optimum.rule
+        rule = self._fit.plan.request
         optimizer = "moments" if rule.method == "moments" else "newton"
         return {"optimizer": optimizer, **asdict(rule), "cov_type": self.cov_type}
 
@@ -116,15 +116,13 @@ class Conventions(WaldResults):
 
     def _by_likelihood(self, problem: Problem) -> Fit:
         """A fit by this one's rule of integration, and never by REML."""
-        if not self._fit.optimum.rule.has_likelihood:
+        if not self._fit.plan.has_likelihood:
             raise NotEstimableError(
                 "This fit has no likelihood to set against a null model's. Use f_test()."
             )
         self._fit.require_maximum("comparison with a null model")
-        rule = replace(rule_as_used(self._fit), reml=False)
-        if rule.method == "reml":
-            rule = replace(rule, method="ml")
-        fit = estimate(problem, rule, None, MOST_STEPS)
+        request = replace(self._fit.request, reml=False)
+        fit = estimate(problem, request, None, MOST_STEPS)
         if not fit.is_usable:
             raise NotEstimableError(f"The null model cannot be compared. {fit.optimum.failure}")
         return fit
@@ -138,7 +136,7 @@ class Conventions(WaldResults):
     @property
     def llnull(self) -> float:
         """The log-likelihood with an intercept as the only fixed effect, and all else refitted."""
-        if self._fit.problem.criterion == "reml":
+        if self._fit.plan.is_reml:
             raise NotEstimableError(
                 "Restricted likelihoods with different fixed effects cannot be compared, so a REML "
                 "fit has no llnull. Fit with reml=False, or use llr, which does so."
@@ -153,7 +151,7 @@ class Conventions(WaldResults):
                 "The fixed effects span no intercept, so the null model is not nested in this one."
             )
         null_llf = self._null_llf
-        is_restricted = self._fit.problem.criterion == "reml"
+        is_restricted = self._fit.plan.is_reml
         llf = self._by_likelihood(self.model._problem).llf if is_restricted else self.llf
         return max(2 * (llf - null_llf), 0.0)
 
@@ -165,7 +163,7 @@ class Conventions(WaldResults):
     @property
     def prsquared(self) -> float:
         """McFadden's pseudo R-squared of counts or proportions, ``1 - llf / llnull``."""
-        if self._fit.problem.is_gaussian or self._fit.family.is_time:
+        if self._fit.family.is_linear or self._fit.family.is_time:
             raise NotEstimableError(
                 "McFadden's R-squared is for counts and proportions. For a continuous response it "
                 "would change with the unit. Use llr, or variance_shares()."

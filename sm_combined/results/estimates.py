@@ -11,6 +11,7 @@ import pandas as pd
 
 from sm_combined.arrays import Floats
 from sm_combined.errors import NotEstimableError, listing
+from sm_combined.families.parameters import Role
 from sm_combined.inference.effects import predicted_effects
 from sm_combined.results import files
 from sm_combined.results.conventions import Conventions
@@ -64,7 +65,7 @@ class Estimates(Conventions):
     def _mixing(self, name: str, reciprocal: bool) -> Any:
         if self._fit.family.mixing != name:
             raise AttributeError(f"This model's overdispersion is not a {name.lower()} effect.")
-        k = self._fit.shapes.k
+        k = self._fit.shape_value(Role.OVERDISPERSION)
         with np.errstate(divide="ignore"):
             return self._by_row(np.where(k < 0, np.nan, np.divide(1, k)) if reciprocal else k)
 
@@ -86,24 +87,24 @@ class Estimates(Conventions):
     @property
     def zero_inflation(self) -> Any:
         """The probability of a structural zero; by row if it varies."""
-        return self._by_row(self._fit.shapes.z)
+        return self._by_row(self._fit.shape_value(Role.INFLATION))
 
     @property
     def dispersion_params(self) -> pd.Series:
         """The coefficients of ``dispersion``, on the log scale."""
-        return link_scale_params(self._fit, "kv")
+        return link_scale_params(self._fit, "dispersion")
 
     @property
     def inflation_params(self) -> pd.Series:
         """The coefficients of ``inflation``, on the logit scale."""
-        return link_scale_params(self._fit, "z")
+        return link_scale_params(self._fit, "inflation")
 
     @property
     def weibull_shape(self) -> float:
         """The power of time in the cumulative hazard; 1 for the exponential."""
         if not self._fit.family.is_time:
             raise AttributeError("Only models of times have a Weibull shape.")
-        return self._fit.shapes.r
+        return self._fit.shape_value(Role.POWER)
 
     @property
     def variance_components(self) -> dict[str, pd.DataFrame]:

@@ -12,6 +12,7 @@ from sm_combined.arrays import Floats
 from sm_combined.design.design import NewData, Rows
 from sm_combined.design.from_arrays import matrix_rows
 from sm_combined.errors import NotEstimableError, choose
+from sm_combined.families.parameters import Role
 from sm_combined.inference.diagnostics import quantile_residuals
 from sm_combined.inference.prediction import RowEstimate
 from sm_combined.inference.replicates import require_simulable, simulate
@@ -40,7 +41,7 @@ class Forecasts(Means):
     @property
     def resid_pearson(self) -> Floats:
         """`resid` over each row's standard deviation, given the same effects."""
-        if self._fit.problem.is_gaussian and "v" not in self._fit.coordinates.parts:
+        if self._fit.family.is_linear and not self._fit.family.shape(Role.RESIDUAL):
             raise NotEstimableError("With residual=False the predicted effects leave no residuals.")
         effects = "population" if self._fit.negative_terms else "conditional"
         variances = np.asarray(self.predict(which="variance", effects=effects))
@@ -179,7 +180,7 @@ class Forecasts(Means):
         needed: tuple[str, ...] = () if which == "linear" else SUBMODELS
         if which == "mean" and not self._fit.family.is_time:
             needed = ("inflation",)  # only the mean of a time depends on the dispersion
-        spreads_matter = which == "variance" or not self._fit.problem.is_gaussian
+        spreads_matter = which == "variance" or not self._fit.family.is_linear
         new = NewData(
             exog,
             arguments,

@@ -70,7 +70,7 @@ class Genetics(Forecasts):
                 with_offset=fit.family.shape_covariate(fit.design.response) is None,
                 with_trials=definition != "latent",
                 trials=call["trials"],
-                with_fixed=not fit.problem.is_gaussian,
+                with_fixed=not fit.family.is_linear,
             )
             scope = given_scope(fit, terms, needs)
         source = RatioEstimate(

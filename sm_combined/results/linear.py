@@ -14,6 +14,7 @@ from sm_combined.design.columns import name_rows
 from sm_combined.design.design import NewData, Rows
 from sm_combined.design.frame import as_frame
 from sm_combined.errors import DataError, listing
+from sm_combined.families.parameters import Role
 from sm_combined.inference.small_sample import satterthwaite
 from sm_combined.labels import match_labels
 from sm_combined.results.results import CombinedResults
@@ -34,16 +35,16 @@ class LinearMixedResults(CombinedResults):
 
     def __init__(self, model: Any, fit: Any, use_t: bool) -> None:
         super().__init__(model, fit, use_t)
-        self.scale = float(np.mean(fit.shapes.v))
+        self.scale = float(np.mean(fit.shape_value(Role.RESIDUAL)))
 
     @property
     def residual_variances(self) -> pd.Series:
         """The residual variance of each level of ``dispersion``, or of each row if it has none."""
-        fit, part = self._fit, self._fit.coordinates.parts.get("v")
+        fit, part = self._fit, self._fit.coordinates.part(Role.RESIDUAL)
         if part is None:
             return pd.Series(0.0, ["residual"], name="variance")
         if part.is_linked:
-            return pd.Series(fit.shapes.v, fit.design.index, name="variance")
+            return pd.Series(fit.shape_value(Role.RESIDUAL), fit.design.index, name="variance")
         levels = part.submodel.levels if part.submodel else ["residual"]
         return pd.Series(fit.params[part.at], levels, name="variance")
 

@@ -186,7 +186,7 @@ class Means(Statements):
         cells = _Cells(self, term, by, at, weights, df)
         table = wald_table(cells.estimate + cells.infinite, cells.se, cells.df, alpha, cells.index)
         extra: dict[str, Any] = (
-            {} if self._fit.problem.is_gaussian else cells.response_scale(effects, alpha)
+            {} if self._fit.family.is_linear else cells.response_scale(effects, alpha)
         )
         return table.assign(
             **extra | ({"letters": cells.letters(adjust, alpha)} if letters else {})

@@ -13,7 +13,6 @@ from sm_combined.arrays import Floats
 from sm_combined.design.design import Rows
 from sm_combined.errors import NotEstimableError, choose
 from sm_combined.estimation.fit import Fit
-from sm_combined.families.times import Exponential
 from sm_combined.inference.infinite import infinite_part
 from sm_combined.inference.limits import critical_value
 from sm_combined.inference.prediction import Quantity, RowEstimate, limits_on_scale
@@ -54,7 +53,7 @@ def _quantity(fit: Fit, which: str, times: Any, q: Any) -> tuple[Quantity, Any]:
         return (lambda eta, s, shapes: eta) if which == "linear" else getattr(
             fit.family, which
         ), None
-    if not isinstance(fit.family, Exponential):
+    if not fit.family.is_time:
         raise ValueError(f"which={which!r} is for models of times.")
     fit.require_distribution("survival curves or quantiles")
     given, grid = _grid(which, times, q)
@@ -117,7 +116,7 @@ class Prediction:
         self.se = self.se_mean = on_all_rows(rows, np.where(infinite == 0, estimate.se(), np.nan))
         self.df, self._noise = on_all_rows(rows, df), None
         if (
-            fit.problem.is_gaussian
+            fit.family.is_linear
             and which == "mean"
             and rows.submodels.keys() == fit.design.submodels.keys()
         ):

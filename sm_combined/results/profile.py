@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats
+from sm_combined.estimation.estimate import MOST_STEPS, estimate
 from sm_combined.estimation.fit import Fit
-from sm_combined.estimation.methods import MOST_STEPS, estimate
 from sm_combined.inference.expressions import Function, read_functions
 from sm_combined.inference.limits import critical_value
 from sm_combined.inference.profile import Target, Walk, parameter_target
@@ -51,9 +51,9 @@ def _walks(
     for position, side in tasks:
         fit, function = own, functions[position][1]
         jacobian = function.jacobian(fit.params, fit.standard_errors)
-        if fit.problem.criterion == "reml" and jacobian[:, fit.coordinates.fixed].any():
-            rule = replace(fit.optimum.rule, method="ml")
-            fit = by_ml = by_ml or estimate(results.model._problem, rule, own.params, MOST_STEPS)
+        if fit.plan.is_reml and jacobian[:, fit.coordinates.fixed].any():
+            request = replace(fit.request, reml=False)
+            fit = by_ml = by_ml or estimate(results.model._problem, request, own.params, MOST_STEPS)
         walk = Walk(fit, _target(fit, *functions[position]), side)
         limits = [walk.reach(root, 2e-3 if len(roots) == 1 else 0.1) for root in roots]
         found.append((limits[-1], np.array([(s.value, side * s.root) for s in walk.stations])))

@@ -15,9 +15,9 @@ from statsmodels.iolib.summary2 import summary_params
 from sm_combined.design.design import Design, NewData
 from sm_combined.design.formula import factors_of
 from sm_combined.errors import NotEstimableError, choose
+from sm_combined.estimation.estimate import MOST_STEPS, estimate
 from sm_combined.estimation.fit import Fit, Reporting
-from sm_combined.estimation.methods import MOST_STEPS, estimate
-from sm_combined.estimation.points import Rule
+from sm_combined.estimation.plan import Request
 from sm_combined.inference.dropping import droppable
 from sm_combined.results import files
 from sm_combined.results.prediction import on_all_rows
@@ -262,8 +262,8 @@ class QuasiResults:
     def _as_combined(self) -> Any:
         """The same estimates and covariance as a fit of ours, whose statements then apply."""
         model, glm = self._source._model, self.glm
-        problem, rule = model._problem, Rule()
-        optimum = estimate(problem, rule, glm.params.to_numpy(), MOST_STEPS).optimum
+        problem = model._problem
+        optimum = estimate(problem, Request(), glm.params.to_numpy(), MOST_STEPS).optimum
         unwhiten = np.linalg.inv(problem.coordinates.whiten)
         optimum = replace(optimum, covariance=unwhiten @ glm.cov_params().to_numpy() @ unwhiten.T)
         fit = replace(Fit.of(problem, optimum), reporting=Reporting(float(glm.df_resid) or None))

@@ -178,7 +178,7 @@ class Ratio:
         rows = []
         for ratio in shown:
             stub = ratio.definition
-            if fit.problem.is_gaussian and stub != "mean":
+            if fit.family.is_linear and stub != "mean":
                 stub = self.name
             for place, values in enumerate(ratio.to_frame(alpha).to_numpy()[:, :4]):
                 where = f" at {self._row_names[place]}" if self._row_names else ""

@@ -33,7 +33,7 @@ def _has_means(name: str, source: RatioEstimate) -> bool:
         return False
     if source.multiple > 1 or not source.averaged or term.is_by_occasion:
         return False
-    is_possible = fit.problem.criterion != "moments" and not fit.negative_terms
+    is_possible = not fit.plan.is_by_moments and not fit.negative_terms
     return bool(
         is_possible and not fit.problem.absorbed and np.median(term.sizes[term.informative]) > 1
     )
@@ -49,7 +49,7 @@ def _is_quick(source: RatioEstimate) -> bool:
 def other_definitions(name: str, source: RatioEstimate) -> list[str]:
     """Those to print below the one that was asked for."""
     fit, others = source.fit, []
-    has_scales = not fit.problem.is_gaussian and fit.family.has_variance(fit.shapes)
+    has_scales = not fit.family.is_linear and fit.family.has_variance(fit.shapes)
     if name == "heritability" and source.definition != "mean" and has_scales:
         others = [other for other in fit.family.definitions if other != source.definition]
     if source.multiple > 1:
@@ -107,7 +107,7 @@ def _genetic_notes(name: str, source: RatioEstimate, shown: list[str]) -> Iterat
 def ratio_notes(name: str, source: RatioEstimate, shown: list[str]) -> Iterator[str]:
     """The sentences below the table, which has these definitions."""
     fit, definition = source.fit, source.definition
-    if fit.problem.is_gaussian:
+    if fit.family.is_linear:
         meanings = [
             f"mean: {_MEANINGS[d]}"
             if d == "mean"

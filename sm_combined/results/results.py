@@ -10,7 +10,6 @@ from statsmodels.base.model import LikelihoodResultsWrapper
 from statsmodels.base.wrapper import populate_wrapper
 from statsmodels.iolib.summary2 import summary_params
 
-from sm_combined.estimation.methods import rule_as_used
 from sm_combined.inference.dropping import drop_one
 from sm_combined.inference.effects import reported_effects
 from sm_combined.results.accelerated import accelerated_effects, accelerated_table
@@ -301,11 +300,8 @@ class CombinedResults(Plots, TrajectoryResults):
         if others:
             given = others[0] if isinstance(others[0], list | tuple) else others
             return compare(CombinedResultsWrapper(self), *given)
-        rule = self._fit.optimum.rule
-        if self._fit.problem.criterion == "ep":
-            rule = rule_as_used(self._fit)
         fits = [
-            model._fit_quietly(rule, self.use_t, self._fit.reporting)
+            model._fit_quietly(self._fit.plan.request, self.use_t, self._fit.reporting)
             for model in self.model._submodels()[:-1]
         ]
         return compare(*fits, CombinedResultsWrapper(self))

@@ -13,6 +13,7 @@ from sm_combined.arrays import Floats
 from sm_combined.design.hypotheses import type3_hypotheses
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
+from sm_combined.families.parameters import Role
 from sm_combined.inference import delta
 from sm_combined.inference.covtest import default_nulls, read_null, refit_null
 from sm_combined.inference.degrees import Degrees
@@ -33,15 +34,15 @@ def _test(
     """Wald's test, or one from the likelihood if the hypothesis is about an infinite estimate."""
     restrictions = jacobian[:, fit.coordinates.fixed]
     if (infinite_part(fit, restrictions) == 0).all():
-        shape = fit.coordinates.position.get("r")
+        shape = fit.coordinates.position.get(Role.POWER)
         is_homogeneous = np.allclose(restrictions @ fit.params[fit.coordinates.fixed], values)
-        if fit.problem.adjusted and shape is not None and is_homogeneous and len(values) > 1:
+        if fit.plan.is_adjusted and shape is not None and is_homogeneous and len(values) > 1:
             # The shape scales all coefficients alike, so its error would count against each. On
             # the scale of log time the hypothesis is the same, and it does not.
             jacobian = jacobian.copy()
             jacobian[:, shape] -= values / fit.params[shape]
         return f_test(values, jacobian, degrees, use_t, term)
-    if jacobian[:, fit.coordinates.fixed.stop :].any() or not fit.optimum.rule.has_likelihood:
+    if jacobian[:, fit.coordinates.fixed.stop :].any() or not fit.plan.has_likelihood:
         raise NotEstimableError(f"The hypothesis has no test. {fit.optimum.failure}")
     kept = independent_rows(restrictions @ fit.coordinates.whiten)
     sides = jacobian @ fit.params - values
@@ -183,7 +184,7 @@ class Statements(Estimates):
         """
         fit, rows = self._fit, {}
         fit.require_maximum("likelihood-ratio tests")
-        if fit.problem.criterion == "moments":
+        if fit.plan.is_by_moments:
             raise NotEstimableError("A fit by moments has no likelihood to test. Use conf_int().")
         if not (given := hypotheses or default_nulls(fit)):
             raise NotEstimableError("The model has no variance component to test.")

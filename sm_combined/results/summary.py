@@ -10,12 +10,13 @@ import pandas as pd
 
 from sm_combined.arrays import Floats
 from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.plan import Integrator
+from sm_combined.families.parameters import Role
 from sm_combined.inference.dispersion import pseudo_likelihood_note, underdispersion_note
 from sm_combined.results.tables import fit_statistics
 from sm_combined.results.text import Panel, Report, limit_headings, number, probability
 
 _LARGE_VARIANCE = 0.1  # of the log mean; above it, intervals by moments cover under 90%
-_RECIPROCALS = {"gamma_variance": "gamma_shape (1/variance)", "beta_dispersion": "beta_precision"}
 
 
 def integration_shortfall(fit: Fit) -> str | None:
@@ -24,7 +25,7 @@ def integration_shortfall(fit: Fit) -> str | None:
     if not fit.falls_short or fit.optimum.failure:
         return None
     distance = f"about {error:.1g} from" if np.isfinite(error) else "an unknown distance from"
-    advice = ' Pass method="quad" to spend more.' if fit.optimum.rule.method == "auto" else ""
+    advice = ' Pass method="quad" to spend more.' if fit.plan.request.method == "auto" else ""
     return (
         f"With {points} point{'s' * (points > 1)}, the most that is affordable here, the "
         f"log-likelihood is {distance} the integral.{advice}"
@@ -33,30 +34,29 @@ def integration_shortfall(fit: Fit) -> str | None:
 
 def method_name(fit: Fit) -> str:
     """How the normal effects were integrated out, or the method that needs no integral."""
-    if not fit.optimum.rule.has_likelihood:
-        return "moments" if fit.problem.criterion == "moments" else fit.problem.criterion.upper()
-    if not fit.design.terms or fit.problem.is_gaussian:
-        return "closed form"
-    if fit.problem.criterion == "ep":
-        return "expectation propagation"
-    optimum = fit.optimum
+    plan, optimum = fit.plan, fit.optimum
+    if not plan.has_likelihood:
+        return "moments" if plan.is_by_moments else plan.request.method.upper()
+    if plan.integrator in (Integrator.CLOSED_FORM, Integrator.PROPAGATION):
+        return plan.integrator.value
+    # A budget can cut quadrature down to one point, and one point is exact at a variance of zero.
     is_laplace = optimum.state.points == 1 and optimum.integration_error != 0
-    return "Laplace" if is_laplace else "adaptive quadrature"
+    return (Integrator.LAPLACE if is_laplace else Integrator.QUADRATURE).value
 
 
 def _overview(fit: Fit, response: str, df_method: str) -> Panel:
     design, statistics, restricted = (
         fit.design,
         fit_statistics(fit),
-        fit.problem.criterion == "reml",
+        fit.plan.is_reml,
     )
     left = {"Dep. Variable": response, "Model": fit.code, "Method": "REML" if restricted else "ML"}
-    if fit.problem.adjusted:
+    if fit.plan.is_adjusted:
         left["Method"] = "Adjusted (REML)"
     if design.response.trials is not None:
         left["Link"] = fit.family.mean_scale
-    has_likelihood = fit.optimum.rule.has_likelihood
-    if not has_likelihood or not fit.problem.is_gaussian:
+    has_likelihood = fit.plan.has_likelihood
+    if not has_likelihood or not fit.family.is_linear:
         left["Integration" if has_likelihood else "Method"] = method_name(fit)
     if has_likelihood and fit.problem.likelihood.dimensions:
         left["Quadrature points"] = str(fit.optimum.state.points)
@@ -120,14 +120,19 @@ def coefficient_panel(table: pd.DataFrame, alpha: float) -> Panel:
 
 
 def _variance_parts(fit: Fit, limits: Floats, alpha: float) -> Panel:
+    reciprocals = {
+        shape.name: shape.reciprocal for shape in fit.family.parameters if shape.reciprocal
+    }
+    if "gamma_variance" in reciprocals:  # the thesis calls both of them alpha
+        reciprocals["gamma_variance"] += " (1/variance)"
     rows = []
     for i in range(fit.coordinates.fixed.stop, fit.params.size):
         name, estimate, se = fit.coordinates.names[i], fit.params[i], fit.standard_errors[i]
         rows.append([name, *map(number, (estimate, se, *limits[i]))])
-        if name in _RECIPROCALS and fit.coordinates.is_bounded[i]:
+        if name in reciprocals and fit.coordinates.is_bounded[i]:
             with np.errstate(divide="ignore"):
                 shape = (1 / estimate, se / estimate**2, *(1 / limits[i, ::-1]))
-            rows.append([_RECIPROCALS[name], *map(number, shape)])
+            rows.append([reciprocals[name], *map(number, shape)])
     return Panel(rows, "lrrrr", ["", "estimate", "std err", *limit_headings(alpha)])
 
 
@@ -144,12 +149,15 @@ def _moment_notes(fit: Fit) -> Iterator[str]:
         "Standard errors come from the jackknife, leaving out one group at a time. If a fixed "
         "effect rests on a few groups, those of the fixed effects come from the fitted covariance."
     )
-    if "r" in fit.family.symbols:
+    if fit.family.shape(Role.POWER):
         yield (
             "Two moments do not identify the Weibull shape, so it is the likelihood's."
             + " The ICC does not depend on it." * fit.family.overdispersion
         )
-    if fit.params[fit.coordinates.random].sum() > _LARGE_VARIANCE * fit.shapes.r**2:
+    if (
+        fit.params[fit.coordinates.random].sum()
+        > _LARGE_VARIANCE * fit.shape_value(Role.POWER) ** 2
+    ):
         yield (
             "The groups differ so much that a few decide the second moments. The variance then "
             "tends to be too low and its limits too narrow. Prefer the likelihood."
@@ -161,7 +169,7 @@ def _notes(fit: Fit) -> Iterator[str]:
         yield f"Not converged. {fit.optimum.failure}"
     if not fit.is_usable:
         return
-    if fit.problem.adjusted:
+    if fit.plan.is_adjusted:
         yield (
             "Variances and shapes are adjusted for the fixed effects, as in REML. The log-"
             "likelihood and the criteria are at the plain maximum, which reml=False gives."
@@ -202,7 +210,7 @@ def _notes(fit: Fit) -> Iterator[str]:
     if trials is not None and trials.max() == 1:
         yield "With one trial in every row a beta effect is not identified, so the model has none."
     yield from filter(None, [pseudo_likelihood_note(fit)])
-    if fit.problem.criterion == "moments":
+    if fit.plan.is_by_moments:
         yield from _moment_notes(fit)
     if not fit.family.has_variance(fit.shapes):
         yield (

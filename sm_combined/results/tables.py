@@ -34,12 +34,14 @@ def ratio_table(fixed: pd.DataFrame, link: str) -> pd.DataFrame:
     return ratios.rename(columns={"estimate": "ratio"}).assign(p=table["p"])
 
 
-def link_scale_params(fit: Fit, symbols: str) -> pd.Series:
-    """The coefficients of the formula of whichever of these shapes the model has."""
-    part = next((part for symbol, part in fit.coordinates.parts.items() if symbol in symbols), None)
+def link_scale_params(fit: Fit, argument: str) -> pd.Series:
+    """The coefficients of the formula of the shape that has this argument, such as "dispersion"."""
+    part = next(
+        (part for part in fit.coordinates.parts.values() if part.shape.argument == argument), None
+    )
     if part is None:
         raise AttributeError("The model has no such part.")
-    values = fit.params[part.at] if part.is_linked else part.link(fit.params[part.at])
+    values = fit.params[part.at] if part.is_linked else part.shape.link(fit.params[part.at])
     if part.submodel is None:
         return pd.Series(values, ["Intercept"])
     if not part.is_linked:
@@ -84,7 +86,7 @@ def covariance_tables(fit: Fit) -> dict[str, pd.DataFrame]:
 
 
 def _pseudo_statistics(fit: Fit) -> pd.Series:
-    likelihood, restricted = fit.problem.likelihood, fit.problem.criterion.startswith("r")
+    likelihood, restricted = fit.problem.likelihood, fit.plan.is_restricted
     assert isinstance(likelihood, GaussianLikelihood)
     equations = likelihood.equations(fit.optimum.state.evaluation.params)
     chi_square = equations.chi_square() if equations else np.nan
@@ -100,9 +102,9 @@ def _pseudo_statistics(fit: Fit) -> pd.Series:
 
 def fit_statistics(fit: Fit) -> pd.Series:
     """SAS's criteria: AICC counts rows and BIC subjects. Under REML, fixed effects do not count."""
-    if fit.problem.expansion is not None:
+    if fit.plan.is_pseudo:
         return _pseudo_statistics(fit)
-    absorbed = fit.coordinates.fixed.stop * (fit.problem.criterion == "reml")
+    absorbed = fit.coordinates.fixed.stop * (fit.plan.is_reml)
     deviance, count, rows = -2 * fit.llf, fit.params.size - absorbed, fit.problem.n_rows - absorbed
     spare = rows - count - 1
     criteria = {
@@ -111,4 +113,4 @@ def fit_statistics(fit: Fit) -> pd.Series:
         "AICC": deviance + 2 * count * rows / spare if spare > 0 else np.nan,
         "BIC": deviance + count * np.log(fit.n_subjects if fit.design.terms else rows),
     }
-    return pd.Series(criteria if fit.optimum.rule.has_likelihood else {}, dtype=float)
+    return pd.Series(criteria if fit.plan.has_likelihood else {}, dtype=float)

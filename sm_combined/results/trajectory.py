@@ -168,7 +168,7 @@ class Trajectory:
         # The ratios of counts, times and proportions need the mean, which may be by occasion only.
         fit = self._results._fit
         is_continuous = all(term.axis.is_continuous for term in fit.design.terms if term.axis)
-        fine = self._for_plot() if is_continuous and fit.problem.is_gaussian else self
+        fine = self._for_plot() if is_continuous and fit.family.is_linear else self
         table, title = fine.heritability(design, **options), f"{self.term}, {self.structure}"
         return trajectory_plots.heritability(table, title, is_continuous, ax)
 

@@ -17,6 +17,7 @@ from sm_combined.design.formula import quote
 from sm_combined.design.hypotheses import factor_coding
 from sm_combined.errors import NotEstimableError, choose, listing
 from sm_combined.estimation.fit import Fit
+from sm_combined.families.parameters import Role
 from sm_combined.inference.degrees import Degrees
 from sm_combined.inference.limits import parameter_limits, two_sided_p
 from sm_combined.inference.wald import independent_rows
@@ -37,16 +38,16 @@ class WaldResults(LikelihoodModelResults):
         self.failure, self.converged = optimum.failure, optimum.failure is None
         self.at_boundary = [fit.coordinates.names[i] for i in np.flatnonzero(fit.on_boundary)]
         self.method = method_name(fit)
-        self.reml = fit.is_restricted
+        self.reml = fit.plan.is_restricted
         self.n_points, self.integration_error = optimum.state.points, optimum.integration_error
         self.nobs, self.n_dropped = len(design.index), design.n_dropped
         self.k_fe = len(design.exog_names)
-        by_subjects = len(design.terms) < 2 and not fit.problem.is_linear
+        by_subjects = len(design.terms) < 2 and not fit.plan.is_linear
         by_subjects &= use_t or bool(design.terms)
         self.df_resid = fit.df if by_subjects else self.nobs - self.k_fe
         self.df_model, self.cov_params_default = self.k_fe - model.k_constant, fit.cov_params.copy()
         self.df_modelwc = fit.params.size
-        self.residual_scale = fit.shapes.p
+        self.residual_scale = fit.shape_value(Role.SCALE)
         self.mle_retvals = {"converged": self.converged, "iterations": optimum.iterations}
 
     @cached_property
@@ -133,7 +134,7 @@ class WaldResults(LikelihoodModelResults):
 
     @property
     def _deviance(self) -> float:
-        return -2 * self.llf if self._fit.optimum.rule.has_likelihood else np.nan
+        return -2 * self.llf if self._fit.plan.has_likelihood else np.nan
 
     @property
     def aic(self) -> float:

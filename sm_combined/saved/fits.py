@@ -7,19 +7,19 @@ is only a cache: it keeps digits that the reported scale can lose, and spares an
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
 from sm_combined.arrays import Bools, Floats
 from sm_combined.errors import listing
+from sm_combined.estimation.estimate import MOST_STEPS, estimate
 from sm_combined.estimation.fit import Fit, Reporting
 from sm_combined.estimation.local import Peak
-from sm_combined.estimation.methods import MOST_STEPS, estimate
-from sm_combined.estimation.points import Rule, accuracy_goal
+from sm_combined.estimation.plan import Request
+from sm_combined.estimation.points import accuracy_goal
 from sm_combined.estimation.problem import Problem
-from sm_combined.estimation.pseudo import freed
 from sm_combined.estimation.search import record
 from sm_combined.inference.reporting import reported
 from sm_combined.saved.checks import Mismatch, require_same_estimates
@@ -30,40 +30,29 @@ COORDINATES_VERSION = 1
 _ROUNDING_MARGIN = 10
 
 
-def describe_estimation(fit: Fit) -> dict[str, Any]:
-    """How a fit was estimated."""
-    rule = fit.optimum.rule
+def describe_plan(fit: Fit) -> dict[str, Any]:
+    """How a fit was estimated. Loading repeats the request, and the rest is for the record."""
+    plan = fit.plan
     return {
-        "method": rule.method,
-        "fixed_points": rule.points,
-        "nobound": rule.nobound,
-        "residual_scale": rule.residual_scale,
-        "reml": rule.reml,
-        "criterion": fit.problem.criterion,
+        "request": asdict(plan.request),
+        "estimator": plan.estimator.value,
+        "integrator": plan.integrator.value,
+        "solver": plan.solver.value,
         "expansion": fit.problem.expansion,
     }
 
 
-def read_estimation(problem: Problem, how: Mapping[str, Any]) -> tuple[Problem, Rule]:
-    """The inverse of `describe_estimation`: what was maximised, and by which rule.
-
-    Format 1 has all these keys but ``reml``. Read any later one with a default too.
-    """
-    rule = Rule(how["method"], how["fixed_points"], how["nobound"], how["residual_scale"])
-    rule = replace(rule, reml=how.get("reml", False))
-    if rule.method == "moments":  # nothing was maximised
-        return problem, rule
-    problem = freed(problem, rule).using(how["criterion"])
-    if how["expansion"] is not None:
-        problem = problem.linearised(rule.method, how["expansion"], rule.nobound)
-    return problem.with_adjustment() if rule.reml else problem, rule
+def _problem_of(model: Problem, plan: Mapping[str, Any]) -> Problem:
+    """What was maximised."""
+    problem = model.under(Request(**plan["request"]))
+    return problem if plan["expansion"] is None else problem.linearised(plan["expansion"])
 
 
 def describe_fit(fit: Fit) -> dict[str, Any]:
     """The record of a fit. ``cov_params`` and the cache are in the order of ``params``."""
     optimum, reporting, names = fit.optimum, fit.reporting, fit.coordinates.names
     return {
-        "estimation": describe_estimation(fit),
+        "plan": describe_plan(fit),
         "names": list(names),
         "params": fit.params.tolist(),
         "cov_params": fit.cov_params,
@@ -90,18 +79,18 @@ def describe_fit(fit: Fit) -> dict[str, Any]:
 
 def rebuild_fit(model: Any, saved: Mapping[str, Any]) -> Fit:
     """The fit of this model that the record describes, once the model is seen to agree with it."""
-    problem, rule = read_estimation(model._problem, saved["estimation"])
+    problem = _problem_of(model._problem, saved["plan"])
     reporting = Reporting(**saved["reporting"])
-    if rule.method == "moments":
+    if problem.plan.is_by_moments:
         # There is no objective to evaluate, so solving the equations again is the check.
         passes = saved["iterations"] + (MOST_STEPS if saved["failure"] is None else 0)
-        fit = estimate(problem, rule, None, passes)
+        fit = estimate(model._problem, problem.plan.request, None, passes)
         saved = _in_order(model, saved, fit.coordinates.names)
         errors = _standard_errors(saved)
         require_same_estimates(model, saved["names"], fit.params, saved["params"], errors)
     else:
         saved = _in_order(model, saved, problem.coordinates.names)
-        fit = _resume(model, problem, rule, reporting, saved)
+        fit = _resume(model, problem, reporting, saved)
     values = {name: saved[name] for name in ("params", "cov_params", "llf")}
     return replace(fit, reporting=reporting, **values)
 
@@ -151,9 +140,7 @@ def _locate(model: Any, problem: Problem, params: Floats, held: Bools) -> Floats
     return point
 
 
-def _resume(
-    model: Any, problem: Problem, rule: Rule, reporting: Reporting, saved: Mapping[str, Any]
-) -> Fit:
+def _resume(model: Any, problem: Problem, reporting: Reporting, saved: Mapping[str, Any]) -> Fit:
     """Evaluate the saved optimum afresh."""
     if _is_cache_valid(problem, saved):
         point, covariance = saved["cache"]["point"], saved["cache"]["covariance"]
@@ -164,7 +151,7 @@ def _resume(
     if saved["failure"] is None or problem.separation is not None:
         _require_same_objective(model, problem, state.value, saved["objective"])
     peak = Peak(state, ~saved["held"], saved["integration_error"])
-    optimum = record(problem, rule, peak, saved["iterations"], saved["failure"])
+    optimum = record(problem, peak, saved["iterations"], saved["failure"])
     if covariance is None:
         return reported(Fit.of(problem, optimum), reporting)
     return Fit.of(problem, replace(optimum, covariance=covariance))

@@ -20,13 +20,14 @@ from sm_combined.clustering.mixture import Maximum, Mixture, Normals
 from sm_combined.clustering.search import Method
 from sm_combined.covariance.pedigree import Pedigree
 from sm_combined.design.format_1 import with_old_rules
+from sm_combined.estimation.plan import Request
+from sm_combined.estimation.problem import Problem
 from sm_combined.saved.checks import Mismatch
 from sm_combined.saved.classifications import read_choice, rebuild_collection
 from sm_combined.saved.fits import rebuild_fit
 from sm_combined.saved.models import build_model
 
 _RELEASE = "0.1.0"
-_ESTIMATION = ("method", "fixed_points", "nobound", "residual_scale", "criterion", "expansion")
 
 
 def read(saved: Mapping[str, Any]) -> Any:
@@ -47,15 +48,38 @@ def _read_model(saved: Mapping[str, Any]) -> Any:
     if saved["fit"]["criterion"] == "ep" and has_slopes:
         # Its value then depended on the order of the effects, so it cannot be computed again.
         record["objective"] = np.nan
+    record["reporting"] = _with_old_df(model._problem, record)
     results = model._results(rebuild_fit(model, record), saved["fit"]["use_t"])
     return results.model if saved.get("model_only") else results
+
+
+def _with_old_df(problem: Problem, record: Mapping[str, Any]) -> dict[str, Any]:
+    """The options of a fit, with NLMIXED's degrees of freedom where those were the default."""
+    reporting = dict(record["reporting"])
+    plan = problem.under(Request(**record["plan"]["request"])).plan
+    had_subjects = plan.has_likelihood and not plan.is_linear and len(problem.design.terms) <= 1
+    if had_subjects and reporting.get("df") is None and not reporting.get("corrected"):
+        reporting["df"] = "subjects"
+    return reporting
+
+
+def _as_request(fit: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a `Request`. A linear model's method was "reml" or "ml"."""
+    method = "ep" if fit["criterion"] == "ep" else fit["method"]
+    return {
+        "method": "auto" if method in ("reml", "ml") else method,
+        "points": fit["fixed_points"],
+        "reml": method == "reml",
+        "nobound": fit["nobound"],
+        "residual_scale": fit["residual_scale"],
+    }
 
 
 def _as_record(fit: Mapping[str, Any]) -> dict[str, Any]:
     """A fit in the terms of `describe_fit`. The earliest files lack a covariance and options."""
     return {
         **fit,
-        "estimation": {name: fit[name] for name in _ESTIMATION},
+        "plan": {"request": _as_request(fit), "expansion": fit["expansion"]},
         "objective": fit["llf"],
         "reporting": fit.get("reporting", {}),
         "cache": {"version": 1, "point": fit["point"], "covariance": fit.get("covariance")},

@@ -1,4 +1,4 @@
-"""The ridge along which a Weibull-gamma likelihood can rise for ever.
+"""The ridge along which a likelihood can rise for ever, as the Weibull-gamma one does.
 
 As the Weibull shape and the gamma variance grow in proportion, the time tends to a Pareto variable
 with a sharp lower end. In small samples that limit can beat every finite point, a local maximum
@@ -8,15 +8,17 @@ included, so the ridge is walked: the gamma variance is held at ever larger valu
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
 from sm_combined.arrays import Bools, Floats
 from sm_combined.estimation.local import Peak, local_maximum
 from sm_combined.estimation.newton import Effort, Halt, Quadratic
-from sm_combined.estimation.points import Rule, accuracy_goal
+from sm_combined.estimation.points import accuracy_goal
 from sm_combined.estimation.problem import Problem, State
-from sm_combined.families.times import log_hazard_moments
+from sm_combined.families.base import Ridge
+from sm_combined.families.parameters import Role
 
 _GAMMA_VARIANCES = 4.0 ** np.arange(1, 11)
 # With a normal effect the integrand becomes a cliff, which no rule resolves beyond this.
@@ -29,19 +31,32 @@ _LARGEST_DEVIATION = 10.0
 
 def has_ridge(problem: Problem) -> bool:
     """Whether the model has both shapes, and each is one number."""
-    return {"r", "k"} <= problem.coordinates.position.keys()
+    return (
+        problem.family.ridge is not None
+        and {Role.POWER, Role.OVERDISPERSION} <= problem.coordinates.position.keys()
+    )
+
+
+def ridge_of(problem: Problem) -> Ridge:
+    """That of a problem that has one."""
+    assert problem.family.ridge is not None
+    return problem.family.ridge
+
+
+def _overdispersion(problem: Problem, point: Floats) -> Any:
+    return problem.coordinates.shape_value(point, Role.OVERDISPERSION)
 
 
 def _slide(problem: Problem, point: Floats, k: float) -> Floats:
     """The point with gamma variance k and the same mean and variance of log time."""
     coordinates = problem.coordinates
-    old_mean, old_variance = log_hazard_moments(coordinates.shapes(point).k)
-    mean, variance = log_hazard_moments(k)
+    old_mean, old_variance = ridge_of(problem).moments(_overdispersion(problem, point))
+    mean, variance = ridge_of(problem).moments(k)
     stretch = np.sqrt(variance / old_variance)
     moved = stretch * point
     level = mean - stretch * old_mean + (stretch - 1) * problem.design.offset
     moved[coordinates.fixed] += problem.project(level)
-    moved[coordinates.position["k"]] = np.sqrt(k)
+    moved[coordinates.position[Role.OVERDISPERSION]] = np.sqrt(k)
     return moved
 
 
@@ -49,11 +64,11 @@ def _unresolved(peak: Peak) -> bool:
     return peak.integration_error > 3 * accuracy_goal(peak.state.value)
 
 
-def _walk(problem: Problem, rule: Rule, start: Floats, free: Bools, best: float) -> Iterator[Peak]:
+def _walk(problem: Problem, start: Floats, free: Bools, best: float) -> Iterator[Peak]:
     """The best point at each gamma variance, for as long as ``best`` may yet be beaten."""
     coordinates = problem.coordinates
-    position, random = coordinates.position["k"], coordinates.random
-    free = free & ~coordinates.mask("k")
+    position, random = coordinates.position[Role.OVERDISPERSION], coordinates.random
+    free = free & ~coordinates.mask(Role.OVERDISPERSION)
     # Near the limit as many rows sit on the lower end as there are coefficients, each with a gain.
     hopeless = best - 3 - 1.5 * coordinates.fixed.stop
 
@@ -69,7 +84,7 @@ def _walk(problem: Problem, rule: Rule, start: Floats, free: Bools, best: float)
             points = 1
         elif k > _LAST_WITH_NORMAL_EFFECT:
             return
-        peak = local_maximum(problem, rule, start, free, Effort(60), out_of_reach, points, True)
+        peak = local_maximum(problem, start, free, Effort(60), out_of_reach, points, True)
         if peak.state.value == -np.inf or (_unresolved(peak) and not peak.halted):
             return
         yield peak
@@ -80,7 +95,7 @@ def _walk(problem: Problem, rule: Rule, start: Floats, free: Bools, best: float)
 
 def _far_from_limit(problem: Problem, peak: Peak) -> bool:
     """Whether the sample is large, and k / (1 + k) is ten standard errors short of one."""
-    position = problem.coordinates.position["k"]
+    position = problem.coordinates.position[Role.OVERDISPERSION]
     model = Quadratic(problem, peak.state, peak.free)
     if problem.n_rows < 500 or peak.halted or not (peak.free[position] and model.is_concave):
         return False
@@ -90,13 +105,13 @@ def _far_from_limit(problem: Problem, peak: Peak) -> bool:
 
 def _rise(problem: Problem, peak: Peak) -> float:
     """The slope of the ridge in log k."""
-    position = problem.coordinates.position["k"]
+    position = problem.coordinates.position[Role.OVERDISPERSION]
     return float(peak.state.gradient[position] * peak.state.point[position] / 2)
 
 
 def past(problem: Problem, k: float) -> Halt:
     """A test of whether a climb has passed this gamma variance."""
-    return lambda state: bool(k < np.inf and np.max(problem.coordinates.shapes(state.point).k) >= k)
+    return lambda state: bool(k < np.inf and np.max(_overdispersion(problem, state.point)) >= k)
 
 
 def runaway(problem: Problem) -> Halt:
@@ -105,9 +120,10 @@ def runaway(problem: Problem) -> Halt:
     Normal effects with one record each can take the part of the gamma effect. The predictors are
     then left so uncertain that expectation propagation can follow no further.
     """
-    limit = ON_THE_RIDGE / 4 if problem.criterion == "ep" else ON_THE_RIDGE
-    on_the_ridge = past(problem, limit if problem.family.symbols == "rk" else np.inf)
-    if problem.criterion != "ep" or "r" not in problem.family.symbols:
+    family = problem.family
+    limit = ON_THE_RIDGE / 4 if problem.plan.is_propagation else ON_THE_RIDGE
+    on_the_ridge = past(problem, limit if family.ridge and family.overdispersion else np.inf)
+    if not problem.plan.is_propagation or family.ridge is None:
         return on_the_ridge
 
     def is_lost(state: State) -> bool:
@@ -119,7 +135,7 @@ def runaway(problem: Problem) -> Halt:
     return lambda state: on_the_ridge(state) or is_lost(state)
 
 
-def search_ridge(problem: Problem, rule: Rule, peak: Peak, start: Floats) -> tuple[Peak, bool]:
+def search_ridge(problem: Problem, peak: Peak, start: Floats) -> tuple[Peak, bool]:
     """The best of ``peak`` and the ridge, and whether that is the limit at its end."""
     if _far_from_limit(problem, peak):
         return peak, False
@@ -130,7 +146,7 @@ def search_ridge(problem: Problem, rule: Rule, peak: Peak, start: Floats) -> tup
         routes.append((start, problem.finite))
     best, height, at_limit = peak, peak.state.value, peak.halted
     for origin, free in routes:
-        stops = list(_walk(problem, rule, origin, free, height))
+        stops = list(_walk(problem, origin, free, height))
         rises = [_rise(problem, stop) for stop in stops]
         for stop, rise, before in zip(stops, rises, [np.inf, *rises], strict=False):
             state = stop.state
@@ -139,8 +155,8 @@ def search_ridge(problem: Problem, rule: Rule, peak: Peak, start: Floats) -> tup
                 if state.value + rise > height + 1e-4:
                     best, height, at_limit = stop, state.value + rise, True
             elif rise < 0 < before and state.value - 2 * rise > height - 1:  # a crest lies behind
-                halt = past(problem, 4 * problem.coordinates.shapes(state.point).k)
-                crest = local_maximum(problem, rule, state.point, problem.finite, Effort(100), halt)
+                halt = past(problem, 4 * _overdispersion(problem, state.point))
+                crest = local_maximum(problem, state.point, problem.finite, Effort(100), halt)
                 if crest.state.value > height + 1e-6:
                     best, height = crest, crest.state.value
                     at_limit = crest.halted or _unresolved(crest)
