@@ -55,8 +55,11 @@ def cautious_fits(fit: Fit, position: int) -> list[Fit]:
 
     BLUPs shrink with their variance, and so do their errors, down to zero. But a small trial that
     finds no variance has not shown its genotypes to be alike, so errors are taken at these fits too
-    (compare Li and Lahiri 2010). A variance that the data determine is left alone.
+    (compare Li and Lahiri 2010). A variance that the data determine is left alone, and so is a fit
+    that asks for NLMIXED's conventions with ``df="subjects"``.
     """
+    if fit.reporting.df == "subjects":
+        return []
     if position in fit.cautious_fits:
         return fit.cautious_fits[position]
     found = []

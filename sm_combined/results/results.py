@@ -226,8 +226,9 @@ class CombinedResults(Plots, TrajectoryResults):
             By level, or by level and effect: ``estimate`` (the conditional mode), ``se`` (of
             prediction, with the uncertainty of the parameters, as in SAS), ``reliability``
             (with the variances taken as known) and ``rank`` (1 is the largest; on the hazard, the
-            earliest). A variance below one standard error is raised to that for ``se``. Levels
-            that do not have the effect, as checks in ``(0 + new|entry)``, are left out.
+            earliest). A variance below one standard error is raised to that for ``se``, unless
+            the fit has NLMIXED's ``df="subjects"``. Levels that do not have the effect, as checks
+            in ``(0 + new|entry)``, are left out.
         """
         position = self._term(term, "BLUPs")
         self._fit.require_maximum("BLUPs")
