@@ -16,7 +16,7 @@ from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.local import local_maximum
 from sm_combined.estimation.newton import Effort
 from sm_combined.estimation.problem import Problem
-from sm_combined.inference.effects import Effects, with_errors
+from sm_combined.inference.effects import Effects, with_cautious_errors, with_errors
 from sm_combined.inference.limits import critical_value
 from sm_combined.likelihood.base import TermPosterior
 from sm_combined.likelihood.correlated import CorrelatedResiduals
@@ -132,6 +132,11 @@ class Curves:
     def predictions(self) -> Effects:
         """Each level's deviation from the fixed part, with a column for each time."""
         self.fit.require_normal_effects("predicted curves")
+        return with_cautious_errors(
+            self.fit, self.position, lambda fit: replace(self, fit=fit)._predictions()
+        )
+
+    def _predictions(self) -> Effects:
         parts, prior = [], np.outer(self.term.own_kinship, self.covariance.diagonal())
         for start in range(0, self.times.size, _TIMES_AT_ONCE):
             at = slice(start, start + _TIMES_AT_ONCE)

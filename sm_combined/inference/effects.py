@@ -8,6 +8,7 @@ Reliabilities take the variances as known in every model. Otherwise the largest 
 most with their variance, would seem the least reliable.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -58,9 +59,14 @@ def predicted_effects(fit: Fit, position: int) -> Effects:
 
 def reported_effects(fit: Fit, position: int) -> Effects:
     """`predicted_effects`, with errors that do not vanish along with the variance."""
-    effects = predicted_effects(fit, position)
+    return with_cautious_errors(fit, position, lambda at: predicted_effects(at, position))
+
+
+def with_cautious_errors(fit: Fit, position: int, predict: Callable[[Fit], Effects]) -> Effects:
+    """What ``predict`` gives, with its largest errors among the term's `cautious_fits`."""
+    effects = predict(fit)
     errors = effects.error_variances
     for other in cautious_fits(fit, position):
-        there = predicted_effects(other, position)
+        there = predict(other)
         errors = np.fmax(errors, there.error_variances + (there.modes - effects.modes) ** 2)
     return effects._replace(error_variances=errors)
