@@ -324,6 +324,8 @@ class Genotypes(RowEstimate):
 
     def df(self, of_fixed_part: Floats) -> Floats:
         """Satterthwaite's, from those of the fixed part and those of the genetic variance."""
+        if self.fit.reporting.df is not None:  # the user's rule holds for all limits
+            return of_fixed_part
         link = self.on_link_scale()
         fixed = RowEstimate(self.fit, self.rows, link.quantity).se() ** 2
         total = RowEstimate.se(link) ** 2
