@@ -65,14 +65,14 @@ def pump_nlmixed(data):
     differences = {f"{n}1-{n}2": f"{names[n + '1']} - {names[n + '2']}" for n in ("alpha", "beta")}
     test = res.contrast(list(differences.values())).iloc[0]
     found[f"contrast_both_differences:F({test.num_df:g},{test.den_df:g})"] = test.F
-    found["negloglik_51_points"] = -model.fit(n_points=51).llf
+    found["negloglik_51_points"] = -model.fit(n_points=51, reml=False).llf
     return found | estimates(res, names | differences | {"logsig": "log(var(pump)) / 2"})
 
 
 def infection_nlmixed(data):
     model = BinomialBetaNormal("cbind(x, n - x) ~ t + (1|clinic)", data, overdispersion=False)
     res, found = nlmixed(model, [-1, 1, 2])
-    found["s2u_51_points"] = model.fit(n_points=51).params["var(clinic)"]
+    found["s2u_51_points"] = model.fit(n_points=51, reml=False).params["var(clinic)"]
     names = {"beta0": "Intercept", "beta1": "t", "s2u": "var(clinic)", "1/beta1": "1 / t"}
     return found | estimates(res, names)
 
@@ -90,7 +90,7 @@ def accelerated(res):
 
 
 def headache_weibull_nlmixed(data):
-    res = headache(data, "").fit()
+    res = headache(data, "").fit(reml=False, df="subjects")
     return criteria(res) | accelerated(res) | {"df": res.df_resid}
 
 
@@ -127,7 +127,7 @@ def stroup_poisson_rspl(data):
 
 def stroup_negbin_rspl(data):
     model = PoissonGammaNormal("count ~ C(trt) + (1|block)", data)
-    ml = model.fit()
+    ml = model.fit(reml=False)
     found = {"ml:-2LL": -2 * ml.llf, "ml:k": ml.gamma_variance, "ml:block": ml.params["var(block)"]}
     return found | stroup(model.fit("rspl"), {"block": "var(block)", "k": "gamma_variance"})
 
@@ -137,7 +137,10 @@ def multicenter(method):
         data = data.assign(group=pd.Categorical(data.group, ["B", "A"]))
         formula = "cbind(sideeffect, n - sideeffect) ~ group + (1|center)"
         model = BinomialBetaNormal(formula, data, overdispersion=False)
-        res, robust = model.fit(method), model.fit(method, cov_type="sandwich").bse
+        res, robust = (
+            model.fit(method, reml=False),
+            model.fit(method, cov_type="sandwich", reml=False).bse,
+        )
         names = {"intercept": "Intercept", "groupA": "group[T.A]", "center": "var(center)"}
         found = criteria(res) | estimates(res, names) | type3(res, "group", "group")
         found |= {f"empirical_se:{key}": robust[name] for key, name in names.items()}
@@ -169,17 +172,19 @@ def ships_rspl(data):
 def epilepsy_quad(data):
     data = data.assign(post=1.0 * (data.period > 0))
     formula = "y ~ post * trt + offset(log(weeks)) + (1 + post|subject)"
-    res = PoissonGammaNormal(formula, data, overdispersion=False).fit(n_points=15)
+    res = PoissonGammaNormal(formula, data, overdispersion=False).fit(n_points=15, reml=False)
     names = ["intercept", "post", "trt", "post:trt", "g11", "g21", "g22"]
     return criteria(res) | estimates(res, dict(zip(names, res.params.index, strict=True)))
 
 
 def respiratory(df, **options):
+    options |= {"df": df, "reml": False}
+
     def case(data):
         data = data.assign(trt=pd.Categorical(data.trt, ["P", "A"]))
         formula = "outcome ~ trt * C(visit) + (1|subject)"
         model = BinomialBetaNormal(formula, data, overdispersion=False)
-        res, robust = model.fit(df=df, **options), model.fit(df=df, cov_type="sandwich", **options)
+        res, robust = model.fit(**options), model.fit(cov_type="sandwich", **options)
         labels = ["intercept", "A", "v2", "v3", "v4", "A:v2", "A:v3", "A:v4", "subject"]
         names = dict(zip(labels, res.params.index, strict=True))
         found = criteria(res) | estimates(res, names)

@@ -89,7 +89,10 @@ def fit(workload, method):
     if workload.pedigree is not None:
         options["relationships"] = {"animal": sm_combined.Pedigree(workload.pedigree)}
     model = getattr(sm_combined, workload.model)(workload.formula, workload.data, **options)
-    result = model.fit(method="auto" if method == "reml" else method, nobound=method == "pql")
+    if method == "reml":
+        result = model.fit()
+    else:  # the peers maximise the plain likelihood
+        result = model.fit(method=method, nobound=method == "pql", reml=False)
     assert result.converged
     assert result.bse_fe.notna().all()
     return result.llf

@@ -69,7 +69,7 @@ def threads(seed):
 
 def refits(seed):
     workload = make("trial", seed)
-    res = PoissonGammaNormal(workload.formula, workload.data).fit()
+    res = PoissonGammaNormal(workload.formula, workload.data).fit(reml=False)  # as glmm's is
 
     def bootstrap(count, n_jobs=1):
         return seconds(lambda: res.bootstrap(count, seed=1, n_jobs=n_jobs, progress=False))

@@ -7,7 +7,7 @@ from sm_combined import ComparisonError, PoissonGammaNormal, WeibullGammaNormal,
 
 
 def fit(formula, data, method="auto", **options):
-    return PoissonGammaNormal(formula, data, **options).fit(method)
+    return PoissonGammaNormal(formula, data, **options).fit(method, reml=False)
 
 
 def test_the_submodels_are_the_separate_fits(counts):

@@ -18,10 +18,10 @@ from sm_combined import (
 )
 
 
-def quietly(model):
+def quietly(model, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
-        return model.fit()
+        return model.fit(**options)
 
 
 @pytest.mark.parametrize("cls", [PoissonGammaNormal, WeibullGammaNormal, ExponentialGammaNormal])
@@ -33,7 +33,7 @@ def test_the_models_are_statsmodels_models(cls):
 def test_hard_sets_match_brute_force(seed):
     # benchmarks/hard_sets.py adds the slow search for higher maxima.
     _, data, model = hard_sets.draw(seed)
-    res = quietly(model)
+    res = quietly(model, reml=False)
     if not res.converged:
         assert "Pareto" in res.failure or "no finite estimate" in res.failure
         return
@@ -85,8 +85,8 @@ def test_poisson_counts_are_rarely_called_underdispersed():
 
 def test_identical_groups_give_a_zero_variance_with_a_profile_limit():
     data = pd.DataFrame({"y": [0, 1, 3, 4, 9, 15] * 8, "g": np.arange(48) // 6})
-    res = PoissonGammaNormal("y ~ 1 + (1|g)", data).fit()
-    plain = PoissonGammaNormal("y ~ 1", data).fit()
+    res = PoissonGammaNormal("y ~ 1 + (1|g)", data).fit(reml=False)
+    plain = PoissonGammaNormal("y ~ 1", data).fit(reml=False)
     assert res.at_boundary == ["var(g)"]
     assert_allclose(res.llf, plain.llf, atol=1e-9)
     assert_allclose(res.bse[:2], plain.bse, rtol=1e-6)
@@ -147,12 +147,14 @@ def test_exposure_only_moves_the_intercept(counts):
 def test_starting_values_are_used_and_an_early_stop_is_not_convergence(counts):
     model, start = PoissonGammaNormal("y ~ x + (1|g)", counts), [0.5, 0.1, 1.0, 2.0]
     with pytest.warns(ConvergenceWarning, match="iteration limit"):
-        stopped = model.fit(start_params=start, maxiter=0)
+        stopped = model.fit(start_params=start, maxiter=0, reml=False)
     assert not stopped.converged
     assert_allclose(stopped.params, start)
-    best = model.fit()
-    assert model.fit(start_params=best.params, maxiter=0).converged
-    assert_allclose(model.fit(start_params=[-30, 9, 0, 0]).params, best.params, rtol=1e-5)
+    best = model.fit(reml=False)
+    assert model.fit(start_params=best.params, maxiter=0, reml=False).converged
+    assert_allclose(
+        model.fit(start_params=[-30, 9, 0, 0], reml=False).params, best.params, rtol=1e-5
+    )
 
 
 @pytest.mark.parametrize("method", ["quad", "newton", "bfgs", "lbfgs", "nm", "powell"])
@@ -200,7 +202,7 @@ def test_the_pareto_limit_is_reported_exactly_when_it_is_highest():
         t = (rng.exponential(size=20) / rng.gamma(1, 1, 20)) ** (1 / 2)
         excess = np.log(t / t.min())
         pareto = 20 * np.log(20 / excess.sum()) - 20 - np.log(t).sum()
-        res = quietly(WeibullGammaNormal(t))
+        res = quietly(WeibullGammaNormal(t), reml=False)
         verdicts.append(res.converged)
         if res.converged:
             assert res.llf > pareto
@@ -212,7 +214,7 @@ def test_the_pareto_limit_is_reported_exactly_when_it_is_highest():
 
 def test_the_pareto_limit_gives_no_heritability():
     with pytest.warns(ConvergenceWarning, match="Pareto limit"):
-        res = hard_sets.draw(393)[2].fit()
+        res = hard_sets.draw(393)[2].fit(reml=False)
     with pytest.raises(NotEstimableError, match="Pareto limit"):
         res.heritability(definition="latent")
 

@@ -61,7 +61,7 @@ def test_censoring_and_entry_with_random_parts_match_brute_force(times, overdisp
 
 
 def test_random_slopes_match_brute_force(counts):
-    res = PoissonGammaNormal("y ~ x + (x|g)", counts, exposure="n").fit()
+    res = PoissonGammaNormal("y ~ x + (x|g)", counts, exposure="n").fit(reml=False)
     density = oracle.count_density(counts.y, res.gamma_variance)
     eta = res.model.exog @ res.fe_params.to_numpy() + np.log(counts.n.to_numpy())
     groups = counts.g.to_numpy(str)
@@ -72,7 +72,9 @@ def test_random_slopes_match_brute_force(counts):
 
 @pytest.mark.parametrize("n_points", [1, 2, 3])
 def test_a_fixed_rule_is_the_textbook_one(counts, n_points):
-    res = PoissonGammaNormal("y ~ 1 + (1|g)", counts, overdispersion=False).fit(n_points=n_points)
+    res = PoissonGammaNormal("y ~ 1 + (1|g)", counts, overdispersion=False).fit(
+        n_points=n_points, reml=False
+    )
     level, variance = res.params
     nodes, weights = np.polynomial.hermite.hermgauss(n_points)
     total = 0.0

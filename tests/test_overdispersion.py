@@ -96,7 +96,7 @@ def count_model(data, formula, family, dispersion, inflation):
 def test_fits_agree_with_glmmtmb(synthetic, call):
     _, family, dispersion, _ = call
     llf, beta, bse, variances, log_dispersion, logit = GLMMTMB[call]
-    res = count_model(synthetic, *call).fit(method="laplace")
+    res = count_model(synthetic, *call).fit(method="laplace", reml=False)
     assert_allclose(res.llf, llf, rtol=0, atol=1e-5)
     assert_allclose(res.fe_params, beta, atol=1e-4)
     assert_allclose(res.bse_fe, bse, rtol=1e-3)

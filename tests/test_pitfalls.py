@@ -22,7 +22,7 @@ def test_counts_from_zero_to_a_million_need_no_starting_values(level, spread):
 
 def test_arabidopsis_ratios_name_their_scale_and_reliability_counts_the_fixed_effects(arabidopsis):
     formula = "total.fruits ~ C(rack) + C(nutrient) + amd + (1|gen)"
-    res = PoissonGammaNormal(formula, arabidopsis).fit("laplace")
+    res = PoissonGammaNormal(formula, arabidopsis).fit("laplace", reml=False)
     g, eta = res.params["var(gen)"], res.predict(which="linear", effects="typical")
 
     def latent(eta):

@@ -42,7 +42,7 @@ def litters():
 def test_the_fit_is_the_maximum_of_the_integral(litters, link, beta):
     res = BinomialBetaNormal(
         "cbind(s, f) ~ x + (1|g)", litters, link=link, overdispersion=beta
-    ).fit()
+    ).fit(reml=False)
 
     def loglike(params):
         eta = params[0] + params[1] * litters.x.to_numpy()
@@ -57,7 +57,7 @@ def test_the_fit_is_the_maximum_of_the_integral(litters, link, beta):
 
 
 def test_the_four_submodels_are_nested(litters):
-    comparison = BinomialBetaNormal("cbind(s, f) ~ x + (1|g)", litters).fit().compare()
+    comparison = BinomialBetaNormal("cbind(s, f) ~ x + (1|g)", litters).fit(reml=False).compare()
     assert list(comparison.results) == ["B--", "BB-", "B-N", "BBN"]
     assert len(comparison.tests) == 5
     fixed = comparison.results["BB-"]
@@ -66,7 +66,9 @@ def test_the_four_submodels_are_nested(litters):
 
 
 def test_crossed_terms_match_a_dense_laplace(litters):
-    res = BinomialBetaNormal("cbind(s, f) ~ x + (1|g) + (0 + x|h)", litters).fit("laplace")
+    res = BinomialBetaNormal("cbind(s, f) ~ x + (1|g) + (0 + x|h)", litters).fit(
+        "laplace", reml=False
+    )
     g, h, x = (litters[name].to_numpy() for name in "ghx")
     k, between, slope = res.params.iloc[2:]
     covariance = between * np.equal.outer(g, g) + slope * np.equal.outer(h, h) * np.outer(x, x)
@@ -78,7 +80,7 @@ def test_a_pedigree_matches_a_dense_laplace(herd):
     data = herd.records.assign(s=herd.records["count"].clip(upper=9)).eval("f = 9 - s")
     related = {"animal": Pedigree(herd.frame)}
     res = BinomialBetaNormal("cbind(s, f) ~ x + (1|animal)", data, relationships=related)
-    res = res.fit("laplace")
+    res = res.fit("laplace", reml=False)
     k, variance = res.params.iloc[2:]
     covariance = variance * herd.a.loc[data.animal, data.animal].to_numpy()
     eta = res.model.exog @ res.fe_params.to_numpy()
@@ -115,8 +117,10 @@ def test_moments_and_heritability_match_simulation(litters, link):
 def test_single_records_equal_their_totals_and_have_no_beta_effect(litters):
     rows = litters.loc[litters.index.repeat(litters.s + litters.f)]
     rows = rows.assign(alive=rows.groupby(level=0).cumcount() < rows.s)
-    single = BinomialBetaNormal("alive ~ x + (1|g)", rows).fit()
-    totals = BinomialBetaNormal("cbind(s, f) ~ x + (1|g)", litters, overdispersion=False).fit()
+    single = BinomialBetaNormal("alive ~ x + (1|g)", rows).fit(reml=False)
+    totals = BinomialBetaNormal("cbind(s, f) ~ x + (1|g)", litters, overdispersion=False).fit(
+        reml=False
+    )
     pd.testing.assert_series_equal(single.params, totals.params, atol=1e-5)
     assert "not identified" in single.summary().as_text()
 
@@ -126,7 +130,7 @@ def test_a_normal_plate_effect_matches_lme4():
     model = BinomialBetaNormal(
         f"{SEEDS} + (1|plate)", datasets.load_orobanche(), overdispersion=False
     )
-    res = model.fit()
+    res = model.fit(reml=False)
     assert_allclose(res.fe_params, [-0.5484, 0.0969, 1.3370, -0.8104], atol=1e-4)
     assert_allclose(np.sqrt(res.params.iloc[-1]), 0.2363, atol=1e-4)
 
@@ -137,7 +141,7 @@ def test_the_infection_trial_matches_nlmixed():
     n = np.array([36, 37, 20, 32, 19, 19, 16, 17, 17, 12, 11, 10, 5, 9, 6, 7])
     data = pd.DataFrame({"s": s, "n": n, "t": [1, 0] * 8, "clinic": np.arange(16) // 2})
     model = BinomialBetaNormal("cbind(s, n - s) ~ t + (1|clinic)", data, overdispersion=False)
-    res = model.fit(n_points=5)
+    res = model.fit(n_points=5, reml=False)
     assert_allclose(res.llf, -37.0222466, atol=1e-6)
     assert_allclose(res.params, [-1.1974, 0.7385, 1.9591], atol=6e-5)
     assert_allclose(res.bse, [0.5561, 0.3004, 1.1903], atol=6e-5)
@@ -160,7 +164,7 @@ def test_pseudo_likelihood_is_a_fixed_point(litters):
 
 def test_drop1_refits_what_marginality_allows(litters):
     def fit(terms):
-        return BinomialBetaNormal(f"cbind(s, f) ~ {terms} + (1|g)", litters).fit()
+        return BinomialBetaNormal(f"cbind(s, f) ~ {terms} + (1|g)", litters).fit(reml=False)
 
     full = fit("x * C(h) + I(x**2)")
     table = full.drop1()
@@ -225,14 +229,18 @@ def test_rows_without_trials_are_dropped(litters):
 
 def test_nested_quadrature_matches_the_integral(litters):
     data = litters.assign(pen=2 * litters.g + litters.h // 3).query("g < 10")
-    res = BinomialBetaNormal("cbind(s, f) ~ x + (1|g/pen)", data, overdispersion=False).fit()
+    res = BinomialBetaNormal("cbind(s, f) ~ x + (1|g/pen)", data, overdispersion=False).fit(
+        reml=False
+    )
     eta, groups = res.model.exog @ res.fe_params.to_numpy(), data[["g", "pen"]].to_numpy().T
     wanted = oracle.nested_intercepts(density(data), eta, *groups, res.params.iloc[2:])
     assert abs(res.llf - wanted) < 1e-4
 
 
 def test_random_slopes_match_the_integral(litters):
-    res = BinomialBetaNormal("cbind(s, f) ~ x + (x|g)", litters, overdispersion=False).fit()
+    res = BinomialBetaNormal("cbind(s, f) ~ x + (x|g)", litters, overdispersion=False).fit(
+        reml=False
+    )
     x, covariance = res.model.exog, res.cov_re.to_numpy()
     eta, g = x @ res.fe_params.to_numpy(), litters.g.to_numpy()
     assert abs(res.llf - oracle.two_effects(density(litters), eta, g, x, covariance, 201)) < 1e-4

@@ -48,7 +48,8 @@ def test_an_animal_model_with_maternal_and_permanent_effects_is_the_dense_one(he
     assert res.n_dropped == 2
     assert_allclose(res.llf, llf, atol=1e-7)
     assert_allclose(res.params[2:], variances, atol=1e-5)
-    assert_allclose(float(res.heritability("animal")), variances[1] / variances.sum(), atol=1e-5)
+    ratio = res.heritability("animal", population="base")
+    assert_allclose(float(ratio), variances[1] / variances.sum(), atol=1e-5)
     with pytest.raises(NotEstimableError, match="Say which"):
         res.heritability()
 
@@ -80,7 +81,7 @@ def test_counts_and_times_match_dense_laplace(herd, cls, response):
     data = herd.records
     res = cls(
         f"{response} ~ x + (1|animal)", data, relationships={"animal": Pedigree(herd.frame)}
-    ).fit("laplace")
+    ).fit("laplace", reml=False)
     y, k = data[response], res.gamma_variance
     density = (
         oracle.count_density(y, k)
@@ -211,7 +212,10 @@ def test_the_recorded_population_does_not_depend_on_the_scale_of_the_matrix(herd
         LinearMixed("weight ~ (1|animal)", herd.records, relationships={"animal": a}).fit()
         for a in (herd.a, herd.a / 2)
     )
-    genetic = plain.params.iloc[-1] * among(herd.a, herd.records.animal).diagonal().mean()
+    kinship = among(herd.a, herd.records.animal.unique())
+    own, shared = kinship.diagonal().mean(), kinship[np.triu_indices(70, 1)].mean()
+    shared = min(shared, 2 * (own - 1))  # of a pedigree, only what its inbreeding shows is lost
+    genetic, marginal = plain.params.iloc[-1] * np.array([own - shared, own])
     for res in (plain, halved):
         assert_allclose(
             float(res.heritability(population="recorded")),
@@ -219,6 +223,6 @@ def test_the_recorded_population_does_not_depend_on_the_scale_of_the_matrix(herd
             rtol=1e-5,
         )
         assert_allclose(
-            res.predict(effects="population", which="variance"), genetic + plain.scale, rtol=1e-5
+            res.predict(effects="population", which="variance"), marginal + plain.scale, rtol=1e-5
         )
-    assert "population='recorded'" in str(halved.heritability())
+    assert "population='base'" in str(halved.heritability())

@@ -97,7 +97,7 @@ def test_default_limits_are_exact_for_balanced_measurements(maize, reml):
 
 
 def test_profile_limits_of_a_ratio_are_a_constrained_maximum(counts):
-    res = PoissonGammaNormal("y ~ 1 + (1|g)", counts).fit(n_points=9)
+    res = PoissonGammaNormal("y ~ 1 + (1|g)", counts).fit(n_points=9, reml=False)
 
     def icc(p):
         return np.expm1(p[2]) / (np.exp(-p[0] - p[2] / 2) + (1 + p[1]) * np.exp(p[2]) - 1)
@@ -128,7 +128,8 @@ def test_the_three_kinds_of_limits_agree_roughly_in_every_family(number, times, 
         limits, se = np.array([ratio.conf_int() for ratio in ratios]), ratios[0].se
         assert (limits[:, 0] < float(ratios[0])).all() and (limits[:, 1] > float(ratios[0])).all()
         assert (abs(limits - limits[1]) < 1.6 * se).all(), definition
-    assert pickle.loads(pickle.dumps(ratios[2])).conf_int() == ratios[2].conf_int()
+    loaded = pickle.loads(pickle.dumps(ratios[2]))
+    assert_allclose(loaded.conf_int(), ratios[2].conf_int(), rtol=1e-10)  # rounding alone
 
 
 @pytest.mark.parametrize("ci", ["delta", "profile", "bootstrap"])
@@ -276,7 +277,7 @@ def test_many_fits_keep_columns_that_are_named_like_their_own(counts):
         PoissonGammaNormal, "y ~ (1|g)", data, by=["trait", "status"], exposure=counts.n + 0
     )
     assert table[["trait", "by(status)"]].to_numpy().tolist()[:3] == [["a", 0], ["a", 1], ["b", 0]]
-    assert (table.definition == "combined").all()
+    assert (table.definition == "observed").all()
 
 
 def test_a_model_that_holds_is_flagged_at_the_nominal_rate():

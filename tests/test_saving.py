@@ -52,7 +52,9 @@ def test_a_fit_comes_back_whole(counts, engine, clone):
     pd.testing.assert_series_equal(again.resid, res.resid, check_index_type=False)
     pd.testing.assert_frame_equal(again.blups(), res.blups())
     assert str(again.summary()) == str(res.summary())
-    assert_allclose(again.model.loglikeobs(again.params).sum(), res.llf, rtol=1e-10)
+    assert_allclose(again.llf, res.llf, rtol=1e-12)
+    height = res.model.loglike(res.params)
+    assert_allclose(again.model.loglikeobs(again.params).sum(), height, rtol=1e-10)
     assert_allclose(clone(res.model).fit().params, res.params)
 
 
@@ -88,7 +90,7 @@ def test_a_saved_fit_is_plain_data_and_opens_in_a_new_process(counts, engine, tm
 def test_a_file_of_format_1_opens():
     # Never regenerate this file: it stands for those that users have saved.
     res = CombinedResults.load(Path(__file__).parent / "saved" / "format_1.pickle")
-    fresh = WeibullGammaNormal(res.model.formula, datasets.load_kidney()).fit()
+    fresh = WeibullGammaNormal(res.model.formula, datasets.load_kidney()).fit(reml=False)
     assert_allclose(res.params, fresh.params, rtol=1e-5)
     assert_allclose(res.blups().se, fresh.blups().se, rtol=1e-4)
     assert np.isclose(float(res.heritability()), float(fresh.heritability()), rtol=1e-4)
@@ -110,7 +112,11 @@ def fits_with_options():
     counts = PoissonGammaNormal("pods ~ site + (1|genotype)", trial, exposure="plants")
     visits = LinearMixed("sqrt(seizures) ~ ar1(visit|patient)", datasets.load_epilepsy())
     groups = WardMLM(trial, ["pods", "branches"], ["site"], weights={"site": 0.2})
-    return [counts.fit(cov_type="sandwich", df="between-within"), visits.fit(df="kr"), groups.fit()]
+    return [
+        counts.fit(cov_type="sandwich", df="between-within", reml=False),
+        visits.fit(df="kr"),
+        groups.fit(),
+    ]
 
 
 @written_under_numpy_2

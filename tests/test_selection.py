@@ -56,7 +56,7 @@ def test_the_heritability_of_means_is_cullis(trial, herd):
 
 
 def test_a_ranking_is_the_prediction_of_the_average_row(counts):
-    res = PoissonGammaNormal("y ~ x + (1|g)", counts).fit()
+    res = PoissonGammaNormal("y ~ x + (1|g)", counts).fit(df="subjects")
     table, blups = res.ranking(), res.blups()
     rows = {"g": table.index, "x": counts.x.mean()}
     assert_allclose(table.iloc[:, 1:5], res.get_prediction(rows).summary_frame(), rtol=1e-6)

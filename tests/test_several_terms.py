@@ -36,7 +36,7 @@ def same(column):
 
 @pytest.mark.parametrize(("cls", "response"), MODELS)
 def test_sparse_laplace_is_dense_laplace(trial, cls, response):
-    res = cls(f"{response} ~ x + (x|gen) + (1|block/plot)", trial).fit("laplace")
+    res = cls(f"{response} ~ x + (x|gen) + (1|block/plot)", trial).fit("laplace", reml=False)
     parts, z = res.variance_components, res.model.exog
     covariance = z @ parts["gen"].to_numpy() @ z.T * same(trial.gen)
     for name, column in [("block", trial.block), ("block:plot", 4 * trial.block + trial["plot"])]:
@@ -70,7 +70,7 @@ def test_derivatives(trial, cls, response, random, options, tolerance):
 @pytest.mark.parametrize(("cls", "response"), MODELS[:2])
 def test_nested_quadrature_is_the_default_and_matches_brute_force(trial, cls, response):
     model = cls(f"{response} ~ x + (1|block/plot)", trial)
-    res = model.fit()
+    res = model.fit(reml=False)
     groups = trial.block.to_numpy(), (4 * trial.block + trial["plot"]).to_numpy()
     integral = oracle.nested_intercepts(
         *density_and_predictor(res, trial), *groups, res.params[-2:]
@@ -86,10 +86,10 @@ def test_grouse_ticks_are_glmmtmb():
         model = PoissonGammaNormal(
             f"TICKS ~ C(YEAR) + HEIGHT + {random}", data, overdispersion=False
         )
-        res = model.fit("laplace")
+        res = model.fit("laplace", reml=False)
         assert_allclose(res.llf, -987.93815384, atol=1e-5)
         assert_allclose(res.params[-2:], [0.329640, 0.592365], rtol=1e-3)
-        assert model.fit().method == "adaptive quadrature"
+        assert model.fit(reml=False).method == "adaptive quadrature"
 
 
 def test_a_second_term_at_zero_leaves_the_one_term_fit(counts):
@@ -153,7 +153,7 @@ def test_heritability_counts_the_other_terms_as_noise(trial):
     y = draw(*b[:, 0])
     combined = 1 - draw(0, b[1, 0], b[2, 0]).var() / y.var()
     same_genotype, same_plot = draw(b[0, 0], b[1, 1], b[2, 1]), draw(b[0, 1], b[1, 0], b[2, 0])
-    assert_allclose(float(res.heritability("gen")), combined, atol=0.01)
+    assert_allclose(float(res.heritability("gen", "combined")), combined, atol=0.01)
     assert_allclose(float(res.icc("gen")), np.corrcoef(y, same_genotype)[0, 1], atol=0.005)
     assert_allclose(float(res.icc("block:plot")), np.corrcoef(y, same_plot)[0, 1], atol=0.005)
     with pytest.raises(NotEstimableError, match="Say which of the random terms"):
@@ -170,7 +170,9 @@ def test_the_weibull_counterpart(trial):
     time, without = (
         (noise / np.exp(g * b[0] + other**0.5 * b[1])) ** (1 / shape) for g in (genetic**0.5, 0)
     )
-    assert_allclose(float(res.heritability("gen")), 1 - without.var() / time.var(), atol=0.005)
+    assert_allclose(
+        float(res.heritability("gen", "combined")), 1 - without.var() / time.var(), atol=0.005
+    )
 
 
 def test_family_designs_scale_the_narrow_sense_value(counts):
@@ -197,10 +199,11 @@ def test_a_crossed_fit_is_compared_with_a_one_term_fit_by_a_common_rule(trial):
     small, large = (
         PoissonGammaNormal(f"y ~ x + (1|gen) {more}", trial) for more in ("", "+ (1|block)")
     )
-    table = large.fit().compare(small.fit())
+    table = large.fit(reml=False).compare(small.fit(reml=False))
     assert len(table.refitted) == 1
     assert_allclose(
-        table.tests.statistic, 2 * (large.fit("laplace").llf - small.fit("laplace").llf)
+        table.tests.statistic,
+        2 * (large.fit("laplace", reml=False).llf - small.fit("laplace", reml=False).llf),
     )
 
 

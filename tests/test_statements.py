@@ -63,7 +63,7 @@ def test_estimate_is_the_delta_method_in_every_spelling(counts):
 
 
 def test_contrast_is_the_f_test_and_skips_what_is_implied(counts):
-    res = PoissonGammaNormal("y ~ x + f + (1|g)", counts).fit()
+    res = PoissonGammaNormal("y ~ x + f + (1|g)", counts).fit(df="subjects")
     test = res.f_test("f[T.b] = 0, f[T.c] = 0")
     given = {"a": "f[T.b], f[T.c]", "b": "f[T.b] = f[T.c] = 0, f[T.c]", "c": np.eye(4)[1:3]}
     assert_allclose(res.contrast(given), [[2, 29, test.fvalue, test.pvalue]] * 3, rtol=1e-6)
@@ -139,7 +139,9 @@ def brute_profile(res, position, value):
 
 def test_profile_limits_are_where_the_deviance_is_critical():
     formula = "Surv(time, status) ~ sex + (1|patient)"
-    res = WeibullGammaNormal(formula, datasets.load_kidney(), overdispersion=False).fit(n_points=15)
+    res = WeibullGammaNormal(formula, datasets.load_kidney(), overdispersion=False).fit(
+        n_points=15, reml=False
+    )
     limits = res.conf_int(0.1, method="profile").to_numpy()
     for (position, _), value in np.ndenumerate(limits):
         deviance = brute_profile(res, position, value)
@@ -222,9 +224,9 @@ def test_the_sandwich_of_a_likelihood(counts):
 def test_the_sandwich_of_nested_terms(trial):
     formula = "y ~ x + (1|gen/plot)"
     res = PoissonGammaNormal(formula, trial, overdispersion=False).fit(
-        n_points=9, cov_type="sandwich"
+        n_points=9, cov_type="sandwich", reml=False
     )
-    plain = PoissonGammaNormal(formula, trial, overdispersion=False).fit(n_points=9)
+    plain = PoissonGammaNormal(formula, trial, overdispersion=False).fit(n_points=9, reml=False)
     scores = []
     for gen in range(25):  # each family's score, as what the others lack
         rest = PoissonGammaNormal(formula, trial[trial.gen != gen], overdispersion=False)

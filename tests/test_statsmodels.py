@@ -90,7 +90,7 @@ def test_every_inherited_member_is_listed():
 @pytest.mark.parametrize("members", [MODEL, RESULTS], ids=["model", "results"])
 def test_each_inherited_member_is_right_or_says_why_not(members, counts, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    res = PoissonGammaNormal("y ~ f + x + (1|g)", counts).fit()
+    res = PoissonGammaNormal("y ~ f + x + (1|g)", counts).fit(reml=False)
     for name, check in members.items():
         if callable(check):
             assert check(res), name

@@ -9,7 +9,9 @@ from sm_combined import PoissonGammaNormal, WeibullGammaNormal
 
 def test_the_summary_has_the_content_of_nlmixed(times):
     formula = "Surv(lower, upper, type='interval2') ~ x + (1|g)"
-    res = WeibullGammaNormal(formula, times.assign(x=times.x.mask(times.index < 3))).fit()
+    res = WeibullGammaNormal(formula, times.assign(x=times.x.mask(times.index < 3))).fit(
+        df="subjects"
+    )
     text = " ".join(str(res.summary()).split())
     deviance = -2 * res.llf
     for line in [
@@ -29,7 +31,7 @@ def test_the_summary_has_the_content_of_nlmixed(times):
 
 
 def test_tests_and_limits_use_subjects_less_effects(counts):
-    res = PoissonGammaNormal("y ~ x + f + (x|g)", counts).fit()
+    res = PoissonGammaNormal("y ~ x + f + (x|g)", counts).fit(df="subjects")
     table = res.fixed_effects()
     assert (table.df == 28).all()
     assert_allclose(table.p, 2 * stats.t.sf(abs(res.fe_params / res.bse_fe), 28))

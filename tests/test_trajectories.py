@@ -224,12 +224,15 @@ def test_the_score_and_hessian_are_those_of_the_dense_likelihood(case):
 
 
 def test_covariance_functions_and_curves_are_the_dense_ones(case):
+    # Under df="subjects" the errors of BLUPs are taken at the estimates, as the dense ones are.
+    res = case.res.model.fit(case.dense.reml, start_params=case.params, df="subjects")
+    params = res.params.to_numpy()
     for position, name in case.trajectories:
         times = times_for(case, position)
-        curve = case.res.trajectory(name, times)
-        assert_allclose(curve.covariance, case.dense.function(case.params, position, times), 1e-9)
+        curve = res.trajectory(name, times)
+        assert_allclose(curve.covariance, case.dense.function(params, position, times), 1e-9)
         table = curve.blups()
-        modes, errors = case.dense.blups(case.params, position, table.index.unique(0), times)
+        modes, errors = case.dense.blups(params, position, table.index.unique(0), times)
         assert_allclose(table.estimate, modes, atol=1e-5)
         assert_allclose(table.se**2, errors, atol=1e-5)
         if case.dense.terms[position][0] != RR:  # its effects are the values at the default times

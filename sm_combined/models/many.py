@@ -246,7 +246,7 @@ def fit_many(
     >>> maize = datasets.load_maize()  # synthetic
     >>> table = fit_many(PoissonGammaNormal, "ntb ~ (1|genotype)", maize, by="environment")
     >>> table.heritability.round(2).tolist()
-    [0.07, 0.2, 0.13, 0.13]
+    [0.07, 0.21, 0.14, 0.14]
     """
     if not (isinstance(model, type) and issubclass(model, CombinedModel)):
         raise TypeError("The first argument is a model class, such as PoissonGammaNormal.")

@@ -93,7 +93,7 @@ def _linear(formula: str, data: pd.DataFrame) -> dict[str, Any]:
 
 
 def _counts(formula: str, data: pd.DataFrame) -> dict[str, Any]:
-    return PoissonGammaNormal(formula, data).fit().compare().results
+    return PoissonGammaNormal(formula, data).fit(reml=False).compare().results
 
 
 def table_2_2(
@@ -122,7 +122,7 @@ def table_2_2(
     """
 
     def fitter(formula: str, rows: pd.DataFrame) -> dict[str, Any]:
-        fits = WeibullGammaNormal(formula, rows).fit().compare().results
+        fits = WeibullGammaNormal(formula, rows).fit(reml=False).compare().results
         return {name: fits[name] for name in ("E--", "W--", "WG-", "E-N", "W-N", "WGN")}
 
     data = datasets.load_cattle() if data is None else data
