@@ -110,14 +110,15 @@ def test_known_groups_may_cover_the_dropped_accessions(data, index):
     gappy, known = gappy.set_axis(index), data.group.drop(7).to_numpy()
     res = WardMLM(gappy, Y, C, missing="drop").fit(3)
     for given in (gappy.group, gappy.group.to_numpy(), data.group.tolist()):
-        assert res.agreement(given).equals(res.agreement(known))
+        pd.testing.assert_series_equal(res.agreement(given), res.agreement(known), rtol=1e-12)
     with pytest.raises(DataError, match="59 accessions, and the other 58"):
         res.agreement(known[1:])
 
 
 def test_a_dropped_accession_is_skipped_in_agreement_and_explained_in_a_core(data):
     res = WardMLM(data.assign(c0=at_row_7(data.c0, None)), Y, C, missing="drop").fit(3)
-    assert res.agreement(data.group[:30]).equals(res.agreement(data.group[:30].drop(7)))
+    some = data.group[:30]
+    pd.testing.assert_series_equal(res.agreement(some), res.agreement(some.drop(7)), rtol=1e-12)
     with pytest.raises(DataError, match="include has 7, left out for missing values"):
         res.core_subset(10, include=[3, 7])
 

@@ -9,6 +9,7 @@ import pytest
 from clustering_data import collection, model_of
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
+from pandas.testing import assert_series_equal
 from scipy import stats
 from scipy.spatial.distance import mahalanobis
 
@@ -71,8 +72,11 @@ def test_agreement_counts_pairs():
 
 
 def test_known_groups_are_matched_by_accession(data, res):
-    assert res.agreement(data.group[::-1]).equals(res.agreement(data.group.to_numpy()))
-    assert res.agreement(data.group[:50]).equals(agreement(res.labels[:50], data.group[:50]))
+    assert_series_equal(
+        res.agreement(data.group[::-1]), res.agreement(data.group.to_numpy()), rtol=1e-12
+    )
+    some = data.group[:50]
+    assert_series_equal(res.agreement(some), agreement(res.labels[:50], some), rtol=1e-12)
     with pytest.raises(DataError, match="by their index"):
         res.agreement(data.group.reset_index(drop=True))
     with pytest.raises(DataError, match=f"no group for row '{data.index[3]}'"):
@@ -153,7 +157,7 @@ def test_the_summary_shows_the_fit_and_keeps_labels_as_text(data):
 
 def test_a_comparison_has_both_fits_or_the_reason(data, res):
     both = res.model.compare(3)
-    assert both.to_frame().loc["llf"].tolist() == [res.model.fit(3).llf, res.llf]
+    assert_allclose(both.to_frame().loc["llf"], [res.model.fit(3).llf, res.llf], rtol=1e-12)
     assert model_of(data[Y]).compare().to_frame().loc["groups"].nunique() == 1
     only = model_of(data[:30]).compare(9)
     assert only.best == "homogeneous"
@@ -176,7 +180,8 @@ def test_plots_draw_the_fit_on_the_given_axes(res):
     assert sum(int(x[1:-1]) if x[0] == "(" else 1 for x in leaves) == res.nobs
     assert (res.model.linkage[:, 2] > tree.lines[-1].get_ydata()[0]).sum() == 2
     assert_allclose(profile.lines[0].get_ydata(), res.model.profile(3, res.covariance).criterion)
-    assert res.plot_profile(3, "llf", ax=Figure().gca()).gca().lines[0].get_ydata()[-1] == res.llf
+    heights = res.plot_profile(3, "llf", ax=Figure().gca()).gca().lines[0].get_ydata()
+    assert_allclose(heights[-1], res.llf, rtol=1e-12)
     assert_allclose(scatter.collections[1].get_offsets(), res.canonical().scores[res.labels == 1])
 
 

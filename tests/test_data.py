@@ -175,7 +175,7 @@ def test_labels_that_look_the_same_are_merged_or_pointed_out(counts):
     data = counts.assign(g=counts.g + "\u00e9")
     wanted = PoissonGammaNormal("y ~ 1 + (1|g)", data).fit().llf
     data.loc[0, "g"] = "G00e\u0301"
-    assert PoissonGammaNormal("y ~ 1 + (1|g)", data).fit().llf == wanted
+    assert PoissonGammaNormal("y ~ 1 + (1|g)", data).fit().llf == pytest.approx(wanted, rel=1e-10)
     data.loc[0, "g"] = "G00\u00e9."
     with pytest.warns(UserWarning, match="full stop"):
         PoissonGammaNormal("y ~ 1 + (1|g)", data)

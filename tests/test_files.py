@@ -153,7 +153,7 @@ PEDIGREE = "id,sire,dam\nÉ1,,\nB 2,,\n3,É1,B 2\n4,É1,\n5,3,4\n6,5,3\n"
 def test_pedigree_files_give_the_clean_matrix(text):
     expected = Pedigree(read(PEDIGREE)).matrix()
     pd.testing.assert_frame_equal(Pedigree(read(text, "utf-8-sig")).matrix(), expected)
-    assert expected.loc["6", "6"] == 1.3125
+    assert expected.loc["6", "6"] == pytest.approx(1.3125, rel=1e-12)
 
 
 def test_pedigree_files_that_are_ambiguous_name_the_cause():

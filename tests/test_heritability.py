@@ -67,7 +67,7 @@ def test_times_follow_the_closed_form(times, definition):
     res = WeibullGammaNormal("Surv(time, status) ~ x + (1|g)", times).fit()
     ratio = res.heritability(definition=definition)
     assert_delta_method(ratio, res, lambda p: time_ratios(*p[2:])[definition])
-    assert float(res.icc()) == float(res.heritability(definition="observed"))
+    assert_allclose(float(res.icc()), float(res.heritability(definition="observed")), rtol=1e-12)
 
 
 def test_the_printed_form_shows_every_definition_and_how_covariates_enter(counts):

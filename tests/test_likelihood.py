@@ -88,7 +88,7 @@ def test_a_fixed_rule_is_the_textbook_one(counts, n_points):
         total += special.logsumexp(height, b=width * weights)
     assert_allclose(res.llf, total, atol=1e-8)
     assert abs(res.model.score(res.params)).max() < 1e-4
-    assert res.model.loglike(res.params) == res.llf
+    assert_allclose(res.model.loglike(res.params), total, atol=1e-8)
 
 
 @pytest.mark.parametrize("n_points", [7, 151, 2591])

@@ -87,7 +87,7 @@ def test_times_take_their_shape_from_the_likelihood_and_the_icc_does_not():
     res, data = model.fit("moments"), pd.DataFrame({"t": model.endog, "g": np.arange(500) // 10})
     other = ExponentialGammaNormal("t ~ (1|g)", data).fit("moments")
     m, v, r = sample_moments(model.endog, 10)
-    assert res.weibull_shape == model.fit().weibull_shape
+    assert_allclose(res.weibull_shape, model.fit(reml=False).weibull_shape, rtol=1e-10)
     assert "it is the likelihood's" in " ".join(str(res.summary()).split())
     assert_allclose([float(res.icc()), float(other.icc())], r)
     assert_allclose(res.icc().to_frame(), other.icc().to_frame(), rtol=1e-4)

@@ -30,7 +30,7 @@ def test_the_examples_of_the_manual_run(page, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", sm_combined.__all__)
 def test_public_names_are_documented_and_their_examples_hold(name):
     item = getattr(sm_combined, name)
-    assert item.__doc__
+    assert item.__doc__ and not item.__doc__.startswith(f"{name}(")  # a dataclass makes one up
     example = doctest.DocTestParser().get_doctest(item.__doc__, {}, name, None, 0)
     assert not doctest.DocTestRunner().run(example).failed
 

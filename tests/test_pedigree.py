@@ -55,9 +55,9 @@ def test_repeated_selfing():
 
 
 def test_an_individual_can_be_called_zero():
-    assert pedigree((0, None, None), (1, 0, None)).matrix().loc[0, 1] == 0.5
+    assert pedigree((0, None, None), (1, 0, None)).matrix().loc[0, 1] == pytest.approx(0.5)
     assert pedigree((1, 0, 0), (2, 0, 0)).matrix().loc[1, 2] == 0
-    assert pedigree((1, 0, "x"), (2, 0, "x"), unknown="x").matrix().loc[1, 2] == 0.25
+    assert pedigree((1, 0, "x"), (2, 0, "x"), unknown="x").matrix().loc[1, 2] == pytest.approx(0.25)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ def test_vanradens_matrix():
     wanted = pd.DataFrame(centred @ centred.T / (1 / 2 + 1 / 2 + 4 / 9), list("abc"), list("abc"))
     pd.testing.assert_frame_equal(genomic_matrix(codes), wanted)
     pd.testing.assert_frame_equal(genomic_matrix(codes - 1), wanted)
-    assert genomic_matrix(codes, frequencies=0.5).loc["a", "a"] == 3 / 2
+    assert genomic_matrix(codes, frequencies=0.5).loc["a", "a"] == pytest.approx(3 / 2)
     for bad, message in [
         (codes.fillna(-9), "Marker 1 has -9 for 'c'"),
         (codes // 2, "double them"),

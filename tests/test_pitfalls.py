@@ -28,9 +28,9 @@ def test_arabidopsis_ratios_name_their_scale_and_reliability_counts_the_fixed_ef
     def latent(eta):
         return g / (g + np.log(1 + np.exp(-eta - g / 2) + res.gamma_variance))
 
-    assert_allclose(
-        latent(eta.mean()), 0.285, atol=2e-3
-    )  # quoted for one mean, which is not stated
+    # The lognormal formula at glmmTMB's variance and shape, which have three decimals.
+    at_glmmtmb = 0.392 / (0.392 + np.log(1 + np.exp(-eta - 0.196) + 1 / 0.606))
+    assert_allclose(float(res.heritability(definition="latent")), at_glmmtmb.mean(), atol=6e-4)
     assert_allclose(float(res.heritability(definition="latent")), latent(eta).mean())
     assert "mean over the 625 fitted rows" in " ".join(str(res.heritability()).split())
     conditional = 1 - res._fit.posterior.terms[0].covariances.mean() / res.params["var(gen)"]

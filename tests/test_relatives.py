@@ -173,7 +173,8 @@ def test_a_residual_variance_of_zero_is_a_boundary(herd):
     assert (res.converged, res.at_boundary) == (True, ["var(residual)"])
     assert_allclose([res.llf, res.params.iloc[-1]], [llf, *variances], rtol=1e-4)
     lower, upper = res.heritability().conf_int()
-    assert 0 < lower < float(res.heritability()) == upper == 1
+    assert_allclose([float(res.heritability()), upper], 1, rtol=1e-12)
+    assert 0 < lower < 1
 
 
 def test_simulation_follows_the_relationships(herd):

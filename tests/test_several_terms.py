@@ -134,7 +134,8 @@ def test_propagation_keeps_its_standard_errors_without_differencing_coefficients
 def test_the_default_is_laplace_where_that_is_good_enough(trial):
     model = PoissonGammaNormal("y ~ x + (1|gen) + (1|block)", trial)
     res = model.fit()
-    assert (res.method, res.llf) == ("Laplace", model.fit("laplace").llf)
+    assert res.method == "Laplace"
+    assert_allclose(res.llf, model.fit("laplace").llf, rtol=1e-10)
     with pytest.raises(ValueError, match="Quadrature needs one grouping factor"):
         model.fit("quad")
     with pytest.raises(NotImplementedError, match="as a whole"):

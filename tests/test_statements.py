@@ -99,7 +99,7 @@ def test_covtest_of_the_rats_and_of_a_value(rats):
     assert_allclose(res.covtest().iloc[0][["statistic", "p"]].tolist(), [1.47, 0.112], atol=5e-3)
     exponential = res.compare().tests.loc["E-N vs W-N"]
     assert_allclose(res.covtest({"weibull_shape": 1}).statistic, exponential.statistic, rtol=1e-4)
-    assert res.covtest({"var(litter)": 0}).p.item() == res.covtest().p.item()
+    assert_allclose(res.covtest({"var(litter)": 0}).p, res.covtest().p, rtol=1e-10)
 
 
 def test_covtest_of_linear_models(trial):

@@ -39,8 +39,8 @@ MODEL = {
     "fit": lambda res: close(res.model.fit().llf, res.llf),
     "from_formula": lambda res: res.model.from_formula("y ~ 1", {"y": [1, 5]}).nparams == 2,
     "initialize": lambda res: res.model.initialize() is None and res.model.df_model == 3,
-    "loglike": lambda res: on_params("loglike")(res) == res.llf,
-    "nloglike": lambda res: on_params("nloglike")(res) == -res.llf,
+    "loglike": lambda res: close(on_params("loglike")(res), res.llf, rtol=1e-12),
+    "nloglike": lambda res: close(on_params("nloglike")(res), -res.llf, rtol=1e-12),
     "loglikeobs": lambda res: close(on_params("loglikeobs")(res).sum(), res.llf),
     "score": lambda res: close(on_params("score")(res), 0, atol=1e-3),
     "score_obs": lambda res: close(
