@@ -156,9 +156,9 @@ def simulate(family, eta, b, shapes, rng):
 MOMENT_CASES = [
     (Poisson(True), 1.6, 0.25, Shapes(k=0.5)),
     (Poisson(False), -0.5, 0.4, Shapes()),
-    (Weibull(True), 0.3, 0.25, Shapes(2.0, 0.2)),
-    (Weibull(False), 0.3, 0.15, Shapes(1.0, 0.0)),
-    (Weibull(True), -110.0, 0.21, Shapes(38.0, 0.66)),
+    (Weibull(True), 0.3, 0.25, Shapes(r=2.0, k=0.2)),
+    (Weibull(False), 0.3, 0.15, Shapes(r=1.0, k=0.0)),
+    (Weibull(True), -110.0, 0.21, Shapes(r=38.0, k=0.66)),
 ]
 
 
@@ -194,8 +194,8 @@ def test_the_sampler_draws_from_the_model(family, eta, d, shapes):
 @pytest.mark.parametrize(
     ("family", "eta", "d", "shapes", "printed"),
     [
-        (Weibull(True), 0.0, 0.21, Shapes(37.88, 1 / 1.52), 0.0770),
-        (Weibull(False), 0.0, 0.09, Shapes(25.5), 0.0549),
+        (Weibull(True), 0.0, 0.21, Shapes(r=37.88, k=1 / 1.52), 0.0770),
+        (Weibull(False), 0.0, 0.09, Shapes(r=25.5), 0.0549),
         (Poisson(False), 2.793, 0.005, Shapes(), 0.0781),
         (Poisson(False), 2.800, 0.016, Shapes(), 0.2172),
     ],

@@ -90,7 +90,8 @@ def test_a_saved_fit_is_plain_data_and_opens_in_a_new_process(counts, engine, tm
 def test_a_file_of_format_1_opens():
     # Never regenerate this file: it stands for those that users have saved.
     res = CombinedResults.load(Path(__file__).parent / "saved" / "format_1.pickle")
-    fresh = WeibullGammaNormal(res.model.formula, datasets.load_kidney()).fit(reml=False)
+    fresh = WeibullGammaNormal(res.model.formula, datasets.load_kidney())
+    fresh = fresh.fit(reml=False, df="subjects")
     assert_allclose(res.params, fresh.params, rtol=1e-5)
     assert_allclose(res.blups().se, fresh.blups().se, rtol=1e-4)
     assert np.isclose(float(res.heritability()), float(fresh.heritability()), rtol=1e-4)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,8 @@ from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.design.columns import Labels, as_labels
 from sm_combined.design.design import Design, NewData, Rows
 from sm_combined.design.formula_rows import FormulaEncoder, variables_in
-from sm_combined.design.terms import refines
+from sm_combined.design.terms import RandomTerm, refines
+from sm_combined.errors import DataError
 from sm_combined.labels import match_labels
 
 _NEUTRAL = {"offset": 0.0, "exposure": 1.0}
@@ -82,17 +84,45 @@ def _conditions(
     return kept
 
 
+def split_labels(term: RandomTerm, count: int) -> list[list[Any]]:
+    """The levels of a grouping by ``count`` columns, as a list for each column."""
+    if count == 1:
+        return [list(term.levels)]
+    pieces = (re.split(r"(?<!\\):", str(level)) for level in term.levels)
+    return [[piece.replace("\\:", ":") for piece in column] for column in zip(*pieces, strict=True)]
+
+
+def _factors_and_groupings(design: Design, encoder: FormulaEncoder) -> dict[str, Labels]:
+    table = encoder.fitted_table()
+    found = {name: as_labels(table[name]) for name in table if _is_factor(encoder, name)}
+    for term, encoding in zip(design.terms, encoder.random, strict=False):
+        names = encoding.grouping
+        for name, labels in zip(names, split_labels(term, len(names)), strict=True):
+            if name not in found:
+                of_levels = as_labels(pd.Series(labels))
+                found[name] = Labels(of_levels.codes[term.codes], of_levels.levels)
+    return {name: labels for name, labels in found.items() if labels.codes.min() >= 0}
+
+
 def implied_by(design: Design, condition: Mapping[str, Any]) -> dict[str, Any]:
-    """The condition, with the factors that it leaves one level of, as a site does its zone."""
+    """The condition, with the factors that its own are nested in, as a site is in its zone."""
     encoder = design.encoder
     assert isinstance(encoder, FormulaEncoder)
-    table = encoder.fitted_table()
-    kept = _conditions(encoder, table, condition)
-    factors = [name for name in table if _is_factor(encoder, name)]
-    implied = {
-        name: table[name][kept].iloc[0] for name in factors if table[name][kept].nunique() == 1
-    }
-    return implied | dict(condition)
+    factors, found = _factors_and_groupings(design, encoder), dict(condition)
+    for name in [name for name in condition if name in factors]:
+        inner = factors[name]
+        rows = np.flatnonzero(inner.codes == match_labels([condition[name]], inner.levels)[0])
+        for other, outer in factors.items():
+            if not rows.size or len(outer.levels) == 1 or not refines(inner.codes, outer.codes):
+                continue
+            code = outer.codes[rows[0]]
+            level = found.setdefault(other, outer.levels[code])
+            if match_labels([level], outer.levels)[0] not in (code, -1):
+                raise DataError(
+                    f"at= has {level!r} for {other!r}, but {name} {condition[name]!r} is in "
+                    f"{outer.levels[code]!r}."
+                )
+    return found
 
 
 def _offsets(

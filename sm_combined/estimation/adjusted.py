@@ -15,15 +15,29 @@ from sm_combined.estimation.search import Optimum, maximise
 from sm_combined.estimation.start import off_the_boundary
 
 
-def _from_plain(adjusted: Problem, plain: Optimum, most_steps: int) -> Optimum:
+def _from_plain(
+    adjusted: Problem, plain: Optimum, most_steps: int, is_same_engine: bool = True
+) -> Optimum:
     """Climb from the plain maximum, or from our own guess if that is far out or missing."""
     if is_usable(adjusted, plain.failure):
         # A variance that vanished under maximum likelihood may not under the adjustment.
         start = off_the_boundary(adjusted, plain.state.point)
-        optimum = maximise(adjusted, start, most_steps, thorough=False, near=plain.state)
+        near = plain.state if is_same_engine else None
+        optimum = maximise(adjusted, start, most_steps, thorough=False, near=near)
         if is_usable(adjusted, optimum.failure) or optimum.iterations >= most_steps:
             return optimum
     return maximise(adjusted, None, most_steps, thorough=False)
+
+
+def _checked_by_propagation(
+    adjusted: Problem, optimum: Optimum, most_steps: int
+) -> tuple[Problem, Optimum]:
+    """Where the plain likelihood had no maximum, Laplace's method has not been checked yet."""
+    if adjusted.plan.is_propagation:
+        return adjusted, optimum
+    corrected = adjusted.under(replace(adjusted.plan.request, method="ep"))
+    better = _from_plain(corrected, optimum, most_steps, is_same_engine=False)
+    return (corrected, better) if is_usable(corrected, better.failure) else (adjusted, optimum)
 
 
 def adjusted_fit(problem: Problem, start: Floats | None, most_steps: int, thorough: bool) -> Fit:
@@ -41,6 +55,8 @@ def adjusted_fit(problem: Problem, start: Floats | None, most_steps: int, thorou
     )
     adjusted = plain.under(replace(plain.plan.request, reml=True))
     optimum = _from_plain(adjusted, first, most_steps)
+    if problem.plan.is_provisional and not is_usable(plain, first.failure):
+        adjusted, optimum = _checked_by_propagation(adjusted, optimum, most_steps)
     if request.reml is True or is_usable(adjusted, optimum.failure):
         optimum = replace(optimum, iterations=first.iterations + optimum.iterations)
         return replace(Fit.of(adjusted, optimum), llf=first.state.value)

@@ -153,9 +153,10 @@ def _diagnose_finite(problem: Problem, peak: Peak, out_of_steps: bool) -> str | 
             "The iteration limit was reached before a maximum. Raise maxiter; if the estimates "
             "then keep growing, the likelihood has none."
         )
+    advice = ", as with overdispersion=False" if problem.family.overdispersion else ""
     loadings = abs(model.axes[:, 0])
     loose = listing(names[peak.free][loadings > 0.3 * loadings.max()])
     return (
         f"No maximum was found: the likelihood is flat or still rising in {loose}, so the data do "
-        "not determine a finite value. Simplify the model."
+        f"not determine a finite value. Simplify the model{advice}."
     )

@@ -24,8 +24,8 @@ def _would_move(problem: Problem, corrected: Problem, optimum: Optimum) -> bool:
     state, coordinates = optimum.state, problem.coordinates
     assert isinstance(corrected.likelihood, SparseLikelihood)
     gradient = corrected.likelihood.gradient(state.evaluation.params, state.evaluation)
-    if gradient is None:
-        return False
+    if gradient is None:  # so far from normal that Laplace's maximum may be an artefact
+        return True
     gradient = gradient * coordinates.squaring_slopes(state.point)
     tilted = State(state.point, 1, state.value, gradient, state.hessian, state.evaluation)
     moved = state.point + Quadratic(problem, tilted, optimum.free).step(1.0)[0]
@@ -63,6 +63,8 @@ def integrate_and_maximise(
     if usable:  # what vanished under Laplace's method may not under the correction
         start = off_the_boundary(problem, optimum.state.point)
     better = search(corrected, start, thorough=False)
+    if usable and better.state.value == -np.inf:
+        better = search(corrected, None, thorough=False)
     if better.state.value > -np.inf or plan.is_propagation:
         return corrected, better
     return laplace, optimum

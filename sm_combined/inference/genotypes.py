@@ -6,7 +6,6 @@ it if it is a check, and its interactions with any named environments.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,6 +17,7 @@ from scipy import sparse
 
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.design.columns import as_labels
+from sm_combined.design.conditions import split_labels
 from sm_combined.design.design import Design, Rows
 from sm_combined.design.formula_rows import FormulaEncoder
 from sm_combined.design.terms import RandomTerm, cross
@@ -27,6 +27,7 @@ from sm_combined.inference.boundary import cautious_fits
 from sm_combined.inference.conditional import row_weights, variances_of
 from sm_combined.inference.prediction import RowEstimate
 from sm_combined.inference.profile import parameter_target
+from sm_combined.inference.reliability import heritability_of_means
 from sm_combined.inference.skew import df_of_skew, likelihood_skew
 from sm_combined.labels import match_labels
 
@@ -34,13 +35,12 @@ from sm_combined.labels import match_labels
 _FEWEST_DF = 6.0
 
 
-def _constant_within(term: RandomTerm, columns: Floats) -> Bools:
-    """For each column, whether all the rows of a level have the same value."""
+def _varying_levels(term: RandomTerm, columns: Floats) -> Bools:
+    """The levels whose rows are not all alike in these columns."""
     first = np.zeros(len(term.levels), np.intp)
     first[term.codes] = np.arange(term.codes.size)
-    return np.array(
-        [np.array_equal(column, column[first[term.codes]]) for column in columns.T], bool
-    )
+    differs = (columns != columns[first[term.codes]]).any(axis=1)
+    return np.bincount(term.codes, differs, len(term.levels)) > 0
 
 
 def _names_genotypes(term: RandomTerm, columns: Floats) -> bool:
@@ -73,7 +73,16 @@ def own_variables(design: Design, position: int) -> set[str]:
         return found
     for name, at in design.fixed_terms.items():
         columns, variables = design.exog[:, at], design.encoder.variables(name)
-        if not variables or not _constant_within(term, columns).all():
+        if not variables:
+            continue
+        varies = _varying_levels(term, columns)
+        if varies.any():
+            # Checks can share one label of the term, such as "check", and differ only here.
+            is_pool = (
+                varies.sum() == 1 and len(np.unique(columns[~varies[term.codes]], axis=0)) == 1
+            )
+            if is_pool and term.relationship is None and _tells_apart(columns, varies[term.codes]):
+                found |= variables
             continue
         stands_in = has_own_effects(term) and any(
             _tells_apart(columns, lacking[term.codes]) for lacking in term.lacks.T if lacking.any()
@@ -161,9 +170,7 @@ def _put_own_fixed(
     columns = exog[:, involved]
     usual = columns[with_effect].mean(axis=0)
     by_kind = _group_means(kinds[fitted], kinds.max() + 1, columns, usual)
-    by_level = np.tile(usual, (len(term.levels), 1))
-    by_level[term.codes] = by_kind[kinds]
-    out[:, involved] = by_level
+    out[:, involved] = _group_means(term.codes, len(term.levels), by_kind[kinds], usual)
 
 
 @dataclass(frozen=True)
@@ -178,9 +185,9 @@ class Interaction:
 
 
 def interactions(
-    design: Design, position: int, conditions: Sequence[Mapping[str, Any]], with_main_effects: bool
+    design: Design, position: int, conditions: Sequence[Mapping[str, Any]]
 ) -> tuple[Interaction, ...]:
-    """The terms whose level is known once a genotype and one of these conditions are."""
+    """The interactions of a genetic term with groupings that all these conditions name."""
     encoder, term = design.encoder, design.terms[position]
     if not isinstance(encoder, FormulaEncoder):
         return ()
@@ -190,8 +197,7 @@ def interactions(
         grouping = encoder.random[t].grouping
         rest = [name for name in grouping if name not in own]
         is_interaction = len(grouping) - len(rest) == len(own)
-        is_wanted = is_interaction or (with_main_effects and len(rest) == len(grouping))
-        if not (rest and is_wanted and all(set(rest) <= set(c) for c in conditions)):
+        if not (rest and is_interaction and all(set(rest) <= set(c) for c in conditions)):
             continue
         cells = pd.DataFrame([[condition[name] for name in rest] for condition in conditions])
         shares, unseen = sparse.csr_array((count, len(other.levels))), np.zeros(count)
@@ -215,7 +221,7 @@ def _cell_codes(
     named: Mapping[str, Any],
 ) -> Ints:
     """For each genotype, its level of the other term at these values; -1 if there is none."""
-    parts = dict(zip(grouping, _split_labels(other, len(grouping)), strict=True))
+    parts = dict(zip(grouping, split_labels(other, len(grouping)), strict=True))
     matches = np.ones(len(other.levels), bool)
     for name, value in named.items():
         labels = as_labels(pd.Series(parts[name]))
@@ -224,22 +230,11 @@ def _cell_codes(
             raise DataError(f"at= has {value!r} for {name!r}, which the fit has not seen.")
         matches &= labels.codes == code
     codes = np.full(len(term.levels), -1)
-    if not set(own) <= set(grouping):
-        codes[:] = matches.argmax() if matches.any() else -1
-        return codes
     genotypes = cross([as_labels(pd.Series(parts[name])) for name in own])
     owners = match_labels(genotypes.levels, term.levels)[genotypes.codes]
     matches &= owners >= 0
     codes[owners[matches]] = np.flatnonzero(matches)
     return codes
-
-
-def _split_labels(term: RandomTerm, count: int) -> list[list[Any]]:
-    """The levels of a grouping by ``count`` columns, as a list for each column."""
-    if count == 1:
-        return [list(term.levels)]
-    pieces = (re.split(r"(?<!\\):", str(level)) for level in term.levels)
-    return [[piece.replace("\\:", ":") for piece in column] for column in zip(*pieces, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -303,6 +298,23 @@ class Genotypes(RowEstimate):
             weights = part.shares.multiply(spread).sum(axis=1) + part.unseen
             total = total + weights * self._unit_variances[part.position]
         return total
+
+    def among_relatives(self, pool: Ints) -> tuple[float, float]:
+        """The variance of these levels' own effects about their mean, and the accuracy of that.
+
+        A matrix from markers has no natural origin, and what all levels share is no gain.
+        """
+        position, relationship = self.known[0], self.term.relationship
+        assert relationship is not None
+        chosen = np.isin(np.arange(len(self.term.levels)), pool)
+        variance = self._unit_variances[position][pool].mean() * relationship.variance_among(chosen)
+        design = self.rows.designs[position][pool].mean(axis=0, keepdims=True)
+        if self.fit.problem.absorbed or pool.size < 2 or not variance > 0:
+            return variance, float(
+                np.sqrt(self.effects[pool].var() / variance)
+            ) if variance > 0 else 0.0
+        share = heritability_of_means(self.fit, position, self.fit.point, design, chosen)[0]
+        return variance, float(np.sqrt(max(share, 0)))
 
     def on_link_scale(self, with_fixed: bool = True) -> Genotypes:
         """The predictors themselves, or their random part alone."""

@@ -45,6 +45,14 @@ def infinite_part(fit: Fit, weights: Floats) -> Floats:
     return found
 
 
+def params_in_the_limit(fit: Fit) -> Floats:
+    """The parameters, with their limits in place of the far-out values that the search holds."""
+    params, fixed = fit.params.copy(), fit.coordinates.fixed
+    if fit.problem.separation is not None:
+        params[fixed] += infinite_part(fit, np.eye(fixed.stop))
+    return params
+
+
 def vanished_levels(fit: Fit) -> dict[str, np.ndarray]:
     """For each fixed factor that has some, the levels whose rows are all fitted perfectly."""
     found = {}

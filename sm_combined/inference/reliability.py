@@ -10,20 +10,23 @@ from __future__ import annotations
 
 import numpy as np
 
-from sm_combined.arrays import Floats
+from sm_combined.arrays import Bools, Floats
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.conditional import conditional
 
 
-def heritability_of_means(fit: Fit, position: int, point: Floats, designs: Floats) -> Floats:
-    """Over the levels that have a term's effects and records, at each row of the term's design."""
+def heritability_of_means(
+    fit: Fit, position: int, point: Floats, designs: Floats, among: Bools | None = None
+) -> Floats:
+    """At each row of a term's design, over its levels with effects and records, or ``among``."""
     span, joint = fit.coordinates.spans[position], conditional(fit, point)
     term, curvature, system = span.term, joint.curvature, joint.curvature.system
     covariances = curvature.level_covariances()[position]
     solved, information = joint.absorbed(fit)
 
     def at(design: Floats) -> float:
-        levels = term.informative & ~(term.lacks | (design == 0)).all(axis=1)
+        levels = term.informative if among is None else among
+        levels = levels & ~(term.lacks | (design == 0)).all(axis=1)
         count, z = levels.sum(), design @ term.covariance.whiten
         if not (variance := z @ term.covariance.whitened(point[span.at]) @ z) > 0:
             return 0.0

@@ -15,6 +15,7 @@ from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
 from sm_combined.families.parameters import Role
 from sm_combined.inference.effects import Effects, reported_effects
+from sm_combined.inference.infinite import params_in_the_limit
 from sm_combined.inference.limits import parameter_limits
 from sm_combined.results.tables import wald_table
 
@@ -36,7 +37,9 @@ def accelerated_table(fit: Fit, df: Floats, alpha: float) -> pd.DataFrame:
     jacobian[:, coordinates.mask(Role.POWER)] -= (powers * params / r)[:, None]
     covariance = jacobian @ fit.cov_params @ jacobian.T
     se = np.sqrt(covariance.diagonal().clip(0))
-    table = wald_table(params, np.where(se > 0, se, np.nan), df, alpha, coordinates.names)
+    in_the_limit = params_in_the_limit(fit) * factors
+    se[(se == 0) | ~np.isfinite(in_the_limit)] = np.nan
+    table = wald_table(in_the_limit, se, df, alpha, coordinates.names)
     # Limits keep to each range as on the hazard scale. One from a profile is scaled by the
     # estimate.
     limits = parameter_limits(replace(fit, params=params, cov_params=covariance), alpha, df)

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from sm_combined.errors import NotEstimableError
+from sm_combined.estimation.convergence import infinite_coefficients
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.replicates import Refitter, bootstrap_limits, require_simulable
 from sm_combined.parallel import in_batches
@@ -88,6 +90,8 @@ class Bootstrap:
         How many refits have a parameter on its boundary.
     seed : int
         What reproduces these refits, with any number of workers.
+    infinite : tuple of str
+        The coefficients that have no finite estimate, and so no errors or limits.
     """
 
     estimates: pd.Series
@@ -95,6 +99,7 @@ class Bootstrap:
     failures: pd.Series
     n_boundary: int
     seed: int
+    infinite: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -104,7 +109,9 @@ class Bootstrap:
         found, failures = replicate(results, _estimates, nrep, seed, n_jobs, progress)
         params, on_boundary = zip(*found.values(), strict=True)
         table = pd.DataFrame(np.array(params), list(found), names)
-        return cls(pd.Series(results._fit.params, names), table, failures, sum(on_boundary), seed)
+        infinite = tuple(compress(names, infinite_coefficients(results._fit.problem)))
+        estimates = pd.Series(results._fit.params, names)
+        return cls(estimates, table, failures, sum(on_boundary), seed, infinite)
 
     @property
     def n_failed(self) -> int:
@@ -119,7 +126,7 @@ class Bootstrap:
     @property
     def bse(self) -> pd.Series:
         """The standard deviation of each parameter over the refits."""
-        return self.params.std()
+        return self.params.std().mask(self.params.columns.isin(self.infinite))
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.params.mean(), self.bse, self.params))
@@ -138,6 +145,7 @@ class Bootstrap:
             ``lower, upper`` by parameter.
         """
         ends = bootstrap_limits(self.estimates.to_numpy(), self.params.to_numpy(), alpha)
+        ends[:, self.estimates.index.isin(self.infinite)] = np.nan
         return pd.DataFrame(ends.T, self.estimates.index, ["lower", "upper"])
 
     def notes(self) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.design.design import NewData
-from sm_combined.errors import choose
+from sm_combined.errors import NotEstimableError, choose
 from sm_combined.families.base import DEFINITIONS
 from sm_combined.inference.heritability import (
     FAMILY_MULTIPLES,
@@ -20,10 +20,11 @@ from sm_combined.inference.heritability import (
     require_replication,
     shared_terms,
 )
+from sm_combined.inference.infinite import infinite_part
 from sm_combined.results.bootstrap import Bootstrap
 from sm_combined.results.forecasts import Forecasts
 from sm_combined.results.ratio import Ratio
-from sm_combined.results.scope import fitted_scope, given_scope
+from sm_combined.results.scope import by_level, fitted_scope, given_scope
 
 
 class Genetics(Forecasts):
@@ -72,7 +73,9 @@ class Genetics(Forecasts):
                 trials=call["trials"],
                 with_fixed=not fit.family.is_linear,
             )
-            scope = given_scope(fit, terms, needs)
+            scope = given_scope(fit, terms, replace(needs, exog=by_level(fit, terms, call["at"])))
+            if not fit.family.is_linear and (infinite_part(fit, scope.rows.exog) != 0).any():
+                raise NotEstimableError(f"There is no {name} at these rows. {fit.optimum.failure}")
         source = RatioEstimate(
             fit,
             scope.rows,
@@ -160,10 +163,10 @@ class Genetics(Forecasts):
             terms = genetic_terms(self._fit)
         else:
             terms = self._terms([None] if genetic is None else genetic, "heritability")  # type: ignore[list-item]
-        if definition == "mean" and (design is not None or at is not None or len(terms) > 1):
+        if definition == "mean" and (design or at is not None or exclude or len(terms) > 1):
             raise ValueError(
                 "definition='mean' describes the levels of one term in the whole trial, so it "
-                "takes one genetic term, and no design= or at=."
+                "takes one genetic term, and no design=, at= or exclude=."
             )
         if design is not None:
             if definition == "observed" or (design == "half_sib" and len(terms) > 1):

@@ -68,12 +68,14 @@ class Terms(NamedTuple):
     averaged: tuple[int, ...] = ()
 
 
-def _in_the_limit(values: Floats, infinite: Floats, which: str) -> Floats:
-    """Rows with an infinite predictor were computed far out, which only a linear one would show."""
+def _in_the_limit(fit: Fit, values: Floats, infinite: Floats, which: str) -> Floats:
+    """Rows with an infinite predictor were computed far out, and get their limits."""
     if not (infinite != 0).any():
         return values
     if which == "linear":
         return values + infinite
+    if which == "mean":
+        return np.where(infinite == 0, values, fit.family.limiting_mean(infinite))
     return np.where(np.isnan(infinite), np.nan, values.T).T
 
 
@@ -83,7 +85,7 @@ def predict(
     """A value for each row, or a column of them for each of several times or shares."""
     (quantity, given), label = _quantity(fit, which, times, q), f"{name} {which}"
     values = RowEstimate(fit, rows, quantity, *terms).estimate
-    values = on_all_rows(rows, _in_the_limit(values, infinite_part(fit, rows.exog), which))
+    values = on_all_rows(rows, _in_the_limit(fit, values, infinite_part(fit, rows.exog), which))
     if np.ndim(given):
         return pd.DataFrame(values, rows.index, pd.Index(np.asarray(given), name=label))
     return pd.Series(values, rows.index, name=label)
@@ -111,7 +113,7 @@ class Prediction:
         scales = {"mean": fit.family.mean_scale, "linear": "identity", "survival": "survival"}
         self._scale, self._index = scales.get(which, "log"), rows.index
         infinite = infinite_part(fit, rows.exog)
-        predicted = _in_the_limit(estimate.estimate, infinite, which)
+        predicted = _in_the_limit(fit, estimate.estimate, infinite, which)
         self.predicted = self.predicted_mean = on_all_rows(rows, predicted)
         self.se = self.se_mean = on_all_rows(rows, np.where(infinite == 0, estimate.se(), np.nan))
         self.df, self._noise = on_all_rows(rows, df), None

@@ -11,9 +11,11 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats
+from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.estimate import MOST_STEPS, estimate
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.expressions import Function, read_functions
+from sm_combined.inference.infinite import infinite_part
 from sm_combined.inference.limits import critical_value
 from sm_combined.inference.profile import Target, Walk, parameter_target
 from sm_combined.parallel import in_batches
@@ -51,6 +53,9 @@ def _walks(
     for position, side in tasks:
         fit, function = own, functions[position][1]
         jacobian = function.jacobian(fit.params, fit.standard_errors)
+        if infinite_part(fit, jacobian[[functions[position][2]], fit.coordinates.fixed])[0] != 0:
+            found.append((np.nan, np.empty((0, 2))))  # there is no maximum to walk away from
+            continue
         if fit.plan.is_reml and jacobian[:, fit.coordinates.fixed].any():
             request = replace(fit.request, reml=False)
             fit = by_ml = by_ml or estimate(results.model._problem, request, own.params, MOST_STEPS)
@@ -141,6 +146,8 @@ class Profile:
         from scipy import interpolate
 
         curve, limits = self.to_frame(), self.conf_int(alpha).iloc[0]
+        if curve.empty:
+            raise NotEstimableError(f"{self._labels[0]} has no finite estimate, and so no profile.")
         curve = curve[curve.value.diff().fillna(np.inf) > 1e-6 * np.ptp(curve.value)]
         figure, ax = axes(ax)
         grid = np.linspace(curve.value.min(), curve.value.max(), 300)

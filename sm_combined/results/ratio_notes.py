@@ -24,6 +24,7 @@ _MEANINGS = {
 _MOST_ROWS_TIMES_PARAMETERS = 300_000
 _MOST_RELATIVES = 1_000
 _MOST_IN_A_NOTE = 4  # values
+_MOST_BY_CHANCE = 1.5  # a heritability of individuals that sampling error hardly explains
 
 
 def _has_means(name: str, source: RatioEstimate) -> bool:
@@ -31,7 +32,7 @@ def _has_means(name: str, source: RatioEstimate) -> bool:
     fit, term = source.fit, source.fit.design.terms[source.terms[0]]
     if name != "heritability" or source.definition == "mean" or len(source.terms) > 1:
         return False
-    if source.multiple > 1 or not source.averaged or term.is_by_occasion:
+    if source.multiple > 1 or not source.averaged or (term.is_by_occasion and source.cells is None):
         return False
     is_possible = not fit.plan.is_by_moments and not fit.negative_terms
     return bool(
@@ -63,7 +64,9 @@ def _may_be_families(source: RatioEstimate) -> bool:
     if len(source.terms) > 1 or source.estimate.size > _MOST_IN_A_NOTE:
         return False
     terms = source.fit.design.terms
-    return not is_of_individuals(terms[source.terms[0]], terms)
+    term = terms[source.terms[0]]
+    is_from_markers = term.relationship is not None and term.relationship.between_unrelated is None
+    return not is_from_markers and not is_of_individuals(term, terms)
 
 
 def _family_note(source: RatioEstimate) -> str:
@@ -73,12 +76,14 @@ def _family_note(source: RatioEstimate) -> str:
     definition = "narrow" if source.definition != "latent" and has_variance else "latent"
     shares = replace(source, definition=definition).estimate
     half, full = (
-        ", ".join(map(number, FAMILY_MULTIPLES[design] * shares))
+        "over 1, which rules them out"
+        if FAMILY_MULTIPLES[design] * shares.min() > _MOST_BY_CHANCE
+        else ", ".join(map(number, FAMILY_MULTIPLES[design] * shares))
         for design in ("half_sib", "full_sib")
     )
     return (
-        f"If the levels of {term} are sires or families, design='half_sib' gives the heritability "
-        f"of individuals as {half}, and design='full_sib' as {full}."
+        f"If the levels of {term} are sires or families, design= gives the heritability of "
+        f"individuals: for 'half_sib' {half}; for 'full_sib' {full}."
     )
 
 

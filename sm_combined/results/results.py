@@ -12,6 +12,7 @@ from statsmodels.iolib.summary2 import summary_params
 
 from sm_combined.inference.dropping import drop_one
 from sm_combined.inference.effects import reported_effects
+from sm_combined.inference.infinite import params_in_the_limit
 from sm_combined.results.accelerated import accelerated_effects, accelerated_table
 from sm_combined.results.bootstrap import Bootstrap
 from sm_combined.results.comparison import Comparison, compare
@@ -78,7 +79,9 @@ class CombinedResults(Plots, TrajectoryResults):
         fit, fixed, degrees = self._fit, self._fit.coordinates.fixed, self._degrees_by(df)
         se = np.where(np.isnan(self.bse), np.nan, np.sqrt(degrees.covariance.diagonal().clip(0)))
         by_row = self._df if df is None else degrees.by_parameter
-        return wald_table(fit.params[fixed], se[fixed], by_row[fixed], alpha, fit.design.exog_names)
+        return wald_table(
+            params_in_the_limit(fit)[fixed], se[fixed], by_row[fixed], alpha, fit.design.exog_names
+        )
 
     def accelerated(self, alpha: float = 0.05) -> pd.DataFrame:
         """A model of times on the accelerated-time scale, as in LIFEREG and R's ``survreg``.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -57,6 +58,16 @@ def fitted_scope(fit: Fit, terms: tuple[int, ...], needs_all: bool = False) -> S
         return Scope(rows, averaged=True)
     cells, labels = cells_of(fit.design, factors, usable)
     return Scope(rows, True, cells, labels, _in_words(labels.to_frame()))
+
+
+def by_level(fit: Fit, terms: tuple[int, ...], at: Any) -> Any:
+    """``at`` once for each level of the factors that it leaves out and these terms vary over."""
+    names = dict.fromkeys(name for t in terms for name in unordered_factors(fit.design, t))
+    lacking = [name for name in names if name not in as_frame(at)]
+    if not lacking:
+        return at
+    levels = cells_of(fit.design, lacking, fit.ordinary_rows)[1].to_frame(index=False)
+    return as_frame(at).merge(levels, how="cross").to_dict("list")
 
 
 def _joined(parts: list[Rows]) -> Rows:

@@ -65,13 +65,13 @@ class Selection(Genetics):
             _require_levels_named(fit, position, at)
         scope = Scope(design.own_rows(), True, fitted=np.arange(self.nobs))
         shared: tuple[Interaction, ...] = ()
+        if has_formula and isinstance(at, Mapping) and len(as_frame(at)):
+            conditions = [implied_by(design, row) for row in as_frame(at).to_dict("records")]
+            at = pd.DataFrame(conditions).to_dict("list")
         if at is not None:
             scope = given_scope(fit, (), NewData(at))
-        if at is not None and has_formula:
-            conditions = as_frame(at).to_dict("records")
-            if scope.fitted is not None:
-                conditions = [implied_by(design, condition) for condition in conditions]
-            shared = interactions(design, position, conditions, isinstance(at, Mapping))
+            if has_formula:
+                shared = interactions(design, position, as_frame(at).to_dict("records"))
         rows = rows_by_level(fit, position, scope.rows, scope.fitted, scope.cells)
         known = (position, *(part.position for part in shared))
         averaged = tuple(t for t in range(len(design.terms)) if t not in known)
@@ -208,6 +208,8 @@ class Selection(Genetics):
         ).estimate
         variance = values.prior_variances[pool].mean()
         accuracy = np.sqrt(max(1 - spread[pool].mean() / variance, 0)) if variance else 0.0
+        if random.relationship is not None and random.relationship.between_unrelated != 0:
+            variance, accuracy = values.among_relatives(pool)
         intensity = normal_scores(pool.size)[-count:].mean()
         gain, on_link = (x[kept].mean() - x[pool].mean() for x in (means, values.values))
         return pd.Series(

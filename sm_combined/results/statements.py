@@ -196,4 +196,6 @@ class Statements(Estimates):
             statistic = likelihood_ratio(fit.objective - llf, fit.on_boundary.sum() >= law.df)
             rows[", ".join(names)] = law.df, -2 * llf, statistic, law.p_value(statistic), str(law)
         columns = ["df", "-2 log L", "statistic", "p", "distribution"]
-        return pd.DataFrame(list(rows.values()), list(rows), columns)
+        table = pd.DataFrame(list(rows.values()), list(rows), columns)
+        # The fit's llf is then of another likelihood, and must not be subtracted from these.
+        return table.rename_axis(columns="adjusted likelihood") if fit.plan.is_adjusted else table

@@ -62,7 +62,9 @@ KINDS = {
         CovarianceComparison,
     ),
     "canonical axes": _by_fields(CanonicalAxes, "scores", "loadings", "explained"),
-    "bootstrap": _by_fields(Bootstrap, "estimates", "params", "failures", "n_boundary", "seed"),
+    "bootstrap": _by_fields(
+        Bootstrap, "estimates", "params", "failures", "n_boundary", "seed", "infinite"
+    ),
     "diagnostics": _by_fields(Diagnostics, "tests", "failures", "nrep"),
     "comparison": Kind(derived.describe_comparison, derived.rebuild_comparison, Comparison),
     "pedigree": Kind(derived.describe_pedigree, derived.rebuild_pedigree, Pedigree),
