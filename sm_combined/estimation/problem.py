@@ -232,7 +232,8 @@ class Problem:
 
     @cached_property
     def _cox_reid(self) -> CoxReid:
-        return CoxReid(self.likelihood, self.system(), self.setting.n_finite)
+        ordinary = ~self.separation.rows if self.separation else np.ones(self.n_rows, bool)
+        return CoxReid(self.likelihood, self.system(), self.setting.n_finite, ordinary)
 
     def values(self, point: Floats, points: int, near: Evaluation | None = None) -> Evaluation:
         """The plain log-likelihood, without derivatives."""

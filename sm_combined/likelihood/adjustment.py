@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 from scipy.linalg import lapack
 
-from sm_combined.arrays import Floats
+from sm_combined.arrays import Bools, Floats
 from sm_combined.families.base import Orthogonality, Shapes
 from sm_combined.likelihood.base import Detail, Evaluation, Likelihood, Setting
 from sm_combined.likelihood.laplace import Frozen, Slopes, SparseLaplace
@@ -52,10 +52,14 @@ class Adjustment:
 class _Information(SparseLaplace):
     """The log-determinant of the information on the first ``count`` fixed effects."""
 
-    def __init__(self, setting: Setting, system: MixedSystem, count: int) -> None:
+    def __init__(self, setting: Setting, system: MixedSystem, count: int, ordinary: Bools) -> None:
         super().__init__(setting, system)
         self._count = count
-        self._orthogonality = setting.family.orthogonality(setting.design.response)
+        self._ordinary = ordinary
+        rows = np.flatnonzero(ordinary)
+        self._orthogonality = setting.family.orthogonality(setting.design.response.take(rows))
+        sizes = [np.bincount(term.codes[rows]) for term in system.terms]
+        self._mean_sizes = [each @ each / rows.size for each in sizes]
 
     def _in_predictors(self, table: Mapping[str, Any], shapes: Shapes) -> list[Floats]:
         """Derivatives in each shape, as those in its linear predictor, by row."""
@@ -68,13 +72,13 @@ class _Information(SparseLaplace):
     def _to_orthogonal(self, at: Frozen, known: Orthogonality) -> tuple[float, Floats]:
         """What makes up for coefficients that are not orthogonal, and its gradient."""
         table = known.jacobian(at.shapes)
-        value = float(np.mean(table[""]))
-        in_shapes = [part / self.rows for part in self._in_predictors(table, at.shapes)]
+        shares = self._ordinary / self._ordinary.sum()
+        value = float(np.sum(shares * table[""]))
+        in_shapes = [part * shares for part in self._in_predictors(table, at.shapes)]
         # A row's own effect takes the share w v of its information w, where v is that effect's
         # variance given its level's rows. That puts -log(1 - w v) / 2 into `a`, per coefficient.
         weight, in_factors = known.information(Shapes())[""], []
-        for term, factor in zip(self.system.terms, at.factors, strict=True):
-            size = term.sizes @ term.sizes / self.rows
+        for term, factor, size in zip(self.system.terms, at.factors, self._mean_sizes, strict=True):
             scale = weight * term.variance_factor
             signal = scale * (factor**2).sum()
             value += known.unseen / 2 * (np.log1p((size - 1) * signal) - np.log1p(size * signal))
@@ -100,8 +104,8 @@ class _Information(SparseLaplace):
             # The weight of a coarse record falls as the coefficients and the modes spread out,
             # which would reward any variance that lets them. So it is partly that of a typical row.
             typical = known.information(at.shapes)
-            weights = resolution * weights + (1 - resolution) * typical[""]
-            in_shapes = self._in_predictors(typical, at.shapes)
+            weights = resolution * weights + (1 - resolution) * typical[""] * self._ordinary
+            in_shapes = [part * self._ordinary for part in self._in_predictors(typical, at.shapes)]
             if (blended := self._curvature(at, weights)) is None:
                 return None
             curvature = blended
@@ -136,12 +140,15 @@ class _Information(SparseLaplace):
 
 
 class CoxReid:
-    """Adjusts a likelihood for its first ``count`` fixed effects, which are the finite ones."""
+    """Adjusts a likelihood for its first ``count`` fixed effects, which are the finite ones.
 
-    def __init__(self, plain: Likelihood, system: MixedSystem, count: int) -> None:
+    Only the ``ordinary`` rows count: those that no infinite coefficient fits perfectly.
+    """
+
+    def __init__(self, plain: Likelihood, system: MixedSystem, count: int, ordinary: Bools) -> None:
         setting = plain.setting
         self._plain = plain
-        self._information = _Information(setting, system, count)
+        self._information = _Information(setting, system, count, ordinary)
         self._fixed = slice(0, count)
         self._others = slice(setting.shape_slice.start, None)
 
