@@ -297,13 +297,13 @@ def individual_term(terms: Sequence[RandomTerm]) -> RandomTerm | None:
     return max(own, key=lambda term: (not term.relationship, term.n_recorded), default=None)
 
 
-def family_sizes(term: RandomTerm, terms: Sequence[RandomTerm]) -> Ints:
-    """How many records of each recorded level a ratio rests on: for a trajectory, at one time."""
-    sizes = term.sizes
+def family_sizes(term: RandomTerm, terms: Sequence[RandomTerm], rows: Bools) -> Ints:
+    """How many of these rows each recorded level has: for a trajectory, at one time."""
+    sizes = np.bincount(term.codes[rows], minlength=len(term.levels))
     if term.axis is not None:
         finer = [other for other in terms if other.axis and other.determines(term)]
         members = max(finer, key=lambda other: other.n_recorded)
         individuals = term.codes[np.unique(members.codes, return_index=True)[1]]
-        times = sizes - np.bincount(term.codes[term.repeats], minlength=sizes.size)
+        times = term.sizes - np.bincount(term.codes[term.repeats], minlength=sizes.size)
         sizes = np.maximum(np.bincount(individuals, minlength=sizes.size), sizes // times.clip(1))
     return sizes[term.informative]

@@ -109,7 +109,7 @@ def _errors_of_z(fit: Fit, term: RandomTerm, alpha: float) -> tuple[Floats, floa
     The estimate is off by the log of an F variable, which is skewed, and by maximum likelihood it
     is too low as well. The last value is the divisor of the sum of squares between groups.
     """
-    between, within = term.df, max(fit.problem.n_rows - term.n_recorded, term.df)
+    between, within = term.df, max(int(fit.ordinary_rows.sum()) - term.n_recorded, term.df)
     divisor = between if fit.plan.is_restricted else term.n_informative
     ratios = special.fdtri(between, within, np.array([1 - alpha / 2, alpha / 2]))
     return -np.log(ratios * between / divisor), np.sqrt(2 / divisor + 2 / within), divisor
@@ -234,7 +234,8 @@ class RatioEstimate:
         """On Fisher's z for a mean group size; at a boundary, from the variances' profiles."""
         fit, share = self.fit, np.minimum(self.estimate / self.multiple, 1 - 1e-16)
         term = max((fit.design.terms[t] for t in self.terms), key=lambda term: term.n_recorded)
-        size = _telling_size(family_sizes(term, fit.design.terms), float(share.min()))
+        sizes = family_sizes(term, fit.design.terms, fit.ordinary_rows)
+        size = _telling_size(sizes, float(share.min()))
         size = 1 if self.definition == "mean" else size
         critical, se = critical_value(alpha, term.df), self.se / self.multiple
         by_delta = _fisher(share, size), se * size / ((1 + (size - 1) * share) * (1 - share))
