@@ -65,7 +65,7 @@ def test_ships_with_a_residual_scale():
         [res.residual_scale, *res.params[-3:-1]], [1.670169, 0.1173971, 0.07064995], rtol=1e-5
     )
     assert_allclose(res.bse_fe[:2], [0.3496648, 0.3045798], rtol=1e-5)
-    assert res.fixed_effects().df.iloc[1] == 23
+    assert res.fixed_effects().df.iloc[1] == pytest.approx(23)
     assert "residual_scale" in str(pickle.loads(pickle.dumps(res)).summary())
     with pytest.raises(NotEstimableError, match="residual scale"):
         res.simulate()

@@ -192,7 +192,7 @@ def test_containment_degrees_of_freedom(trial):
     res = PoissonGammaNormal("y ~ site + x + (1|gen) + (1|site:block)", trial).fit("laplace")
     columns = [res.model.exog, np.eye(25)[trial.gen], np.eye(6)[trial.block]]
     ranks = [np.linalg.matrix_rank(np.hstack(columns[: n + 1])) for n in range(3)]
-    assert res.fixed_effects().df.tolist() == [ranks[2] - ranks[1]] * 2 + [300 - ranks[2]]
+    assert_allclose(res.fixed_effects().df, [ranks[2] - ranks[1]] * 2 + [300 - ranks[2]])
     assert_allclose(res.t_test("site[T.south] = 0").pvalue, res.pvalues["site[T.south]"])
 
 

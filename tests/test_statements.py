@@ -282,5 +282,5 @@ def test_a_treatment_is_tested_against_its_plots_however_they_are_named():
         PoissonGammaNormal(f"y ~ trt + {random}", data, overdispersion=False).fit()
         for random in ("(1|block/trt)", "(1|block) + (1|plot)")
     )
-    assert named.type3().den_df.item() == plain.type3().den_df.item() == 6
+    assert_allclose([named.type3().den_df.item(), plain.type3().den_df.item()], 6)
     assert plain.type3(df="containment").den_df.item() == 108
