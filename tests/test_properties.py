@@ -14,6 +14,7 @@ from sm_combined import (
     DataError,
     FormulaError,
     LinearMixed,
+    Pedigree,
     PoissonGammaNormal,
     WeibullGammaNormal,
 )
@@ -75,6 +76,61 @@ def test_the_order_and_labels_of_rows_and_groups_do_not_matter(data, model, rand
     )
     first, second = fit(model, data, random), fit(model, other, random)
     assert_same(first, second)
+    assert_allclose(first.fittedvalues, second.fittedvalues[data.index], rtol=1e-3, atol=1e-3)
+
+
+# An adjusted fit reports the plain maximum as its llf, so it tests both likelihoods.
+WAYS = {
+    "REML": (LinearMixed, {}),
+    "EP": (BinomialBetaNormal, {"method": "ep", "reml": False}),
+    "adjusted": (WeibullGammaNormal, {"method": "laplace", "reml": True}),
+    "adjusted EP": (PoissonGammaNormal, {"method": "ep", "reml": True}),
+}
+ANY_FAMILY = ["(0 + f|g)", "(f|g)", "(x||g)", "(1|g/h)", "(1|g) + (1|h)", "rr(t|g, degree=1)"]
+ANY_FAMILY += ["pedigree", "matrix"]
+TERMS = [(term, way) for term in ANY_FAMILY for way in ("REML", "EP", "adjusted")]
+TERMS += [(term, "REML") for term in ("us(f|g)", "ar1(t|g)", "sad(t|g)", "cp(t|g)")]
+TERMS += [(term, "adjusted EP") for term in ("(0 + f|g)", "pedigree")]
+
+
+@pytest.fixture(scope="module")
+def families():
+    """Synthetic records of 24 offspring of 6 sires, with effects for every kind of term."""
+    rng = np.random.default_rng(1)
+    g, f, t = np.indices((24, 3, 4)).reshape(3, -1)
+    h, x = rng.integers(0, 4, g.size), rng.normal(size=g.size)
+    eta = rng.normal(0, 0.5, 24)[g] + rng.normal(0, 0.5, (24, 3))[g, f] + rng.normal(0, 0.3, 4)[h]
+    eta += rng.normal(0, 0.35, (24, 4)).cumsum(axis=1)[g, t] + rng.normal(0.3, 0.3, 24)[g] * x
+    time = (rng.exponential(size=g.size) / np.exp(eta)) ** 0.5
+    columns = {
+        "count": rng.poisson(np.exp(0.5 + eta)),
+        "time": np.minimum(time, 1.8),
+        "seen": time < 1.8,
+        "wins": rng.binomial(12, special.expit(eta)),
+        "height": eta + rng.normal(0, 0.5, g.size),
+    }
+    data = pd.DataFrame({"g": g + 1, "f": np.array(list("abc"))[f], "t": t + 1, "h": h, "x": x})
+    parents = pd.DataFrame({"id": np.arange(1, 25), "sire": 101 + np.arange(24) // 4, "dam": 0})
+    return data.assign(**columns).sample(frac=0.85, random_state=0).sort_index(), parents
+
+
+@pytest.mark.parametrize(("term", "way"), TERMS)
+def test_no_kind_of_term_depends_on_the_order_of_rows_or_levels(families, term, way):
+    (data, parents), (model, options) = families, WAYS[way]
+    renamed = {"f": {"a": "z", "b": "x", "c": "y"}, "h": {0: 2, 1: 0, 2: 3, 3: 1}}
+    other = data.sample(frac=1, random_state=1).replace(renamed).eval("g = 25 - g")
+    other_parents = parents.eval("id = 25 - id").sample(frac=1, random_state=2)
+
+    def fitted(rows, pedigree):
+        related = {"pedigree": {"g": pedigree}, "matrix": {"g": pedigree.matrix()}}.get(term)
+        formula = f"{RESPONSES[model]} ~ f + x + {'(1|g)' if related else term}"
+        return model(formula, rows, relationships=related).fit(**options)
+
+    first, second = fitted(data, Pedigree(parents)), fitted(other, Pedigree(other_parents))
+    assert first.converged and second.converged
+    assert_allclose(first.llf, second.llf, atol=1e-5)
+    # A flat top leaves the estimates the root of that tolerance.
+    assert_allclose(first.bse["x"], second.bse["x"], rtol=1e-3)
     assert_allclose(first.fittedvalues, second.fittedvalues[data.index], rtol=1e-3, atol=1e-3)
 
 
