@@ -65,3 +65,10 @@ def test_inbreeding_returns_to_python_where_ctrl_c_is_heard(monkeypatch):
     while len(wright) <= generations:
         wright.append((1 + 2 * wright[-1] + wright[-2]) / 4)
     assert_allclose(pedigree.inbreeding[ids[::2] + 1], wright[1:], atol=1e-5)
+
+
+def test_a_simulation_that_cannot_fit_in_memory_is_refused(counts, monkeypatch):
+    monkeypatch.setattr(memory, "available_memory", lambda: 1e9)
+    res = PoissonGammaNormal("y ~ x + (1|g)", counts).fit()
+    with pytest.raises(DataError, match=r"Simulating 10,000,000,000 sets of 240 rows.*fewer sets"):
+        res.simulate(10**10)

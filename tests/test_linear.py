@@ -259,3 +259,22 @@ def test_many_fixed_levels_give_the_fit_of_the_general_equations(trial, options,
     assert fast.converged == general.converged
     assert_allclose([fast.llf, *fast.params], [general.llf, *general.params], rtol=1e-6, atol=1e-7)
     assert_allclose(fast.bse, general.bse, rtol=1e-4)
+
+
+def test_a_model_without_fixed_effects_has_empty_tables(trial):
+    res = LinearMixed("height ~ 0 + (1|gen)", trial).fit()
+    usual = LinearMixed("height ~ x + (1|gen)", trial).fit()
+    for table in (lambda fit: fit.type3(), lambda fit: fit.fixed_effects("kr")):
+        assert table(res).empty
+        assert table(res).columns.equals(table(usual).columns)
+
+
+def test_a_negative_variance_is_a_valid_start_without_bounds():
+    rng, g = np.random.default_rng(0), np.arange(60) // 5
+    noise = rng.normal(size=60)
+    synthetic = pd.DataFrame({"g": g, "y": noise - 0.6 * (np.bincount(g, noise) / 5)[g]})
+    model = LinearMixed("y ~ (1|g)", synthetic)
+    res = model.fit(nobound=True)
+    assert res.params["var(g)"] < 0
+    again = model.fit(nobound=True, method="bfgs", start_params=res.params)
+    assert_allclose(again.params, res.params, rtol=1e-4)  # of the two searches

@@ -155,3 +155,21 @@ def test_every_kind_of_column_is_saved_in_built_in_types():
     assert needed == {"datetime.date"}
     pd.testing.assert_frame_equal(unpack(packed)[0], frame)
     assert unpack(packed)[1] == others
+
+
+@pytest.mark.parametrize("name", ["propagation_by_level", "level_of_zeros"])
+def test_old_fits_open_where_the_method_has_changed_since(name):
+    # Fits by expectation propagation to the synthetic trial: with (0 + block|line), whose term for
+    # pairs of rows is now another, and with a time at which all counts are zero.
+    expected = json.loads((SAVED / "format_1_changed" / "expected.json").read_text("utf-8"))[name]
+    res = load("format_1_changed", name)
+    for opened in (res, pickle.loads(pickle.dumps(res))):
+        assert not opened.reml
+        assert_allclose(opened.params, expected["params"], rtol=1e-10)
+        assert_allclose(opened.llf, expected["llf"], rtol=1e-10)
+        # Modes are found again, to the tolerance of their search.
+        assert_allclose(opened.bse, expected["bse"], rtol=1e-4)
+        assert_allclose(opened.predict(), expected["fitted"], rtol=1e-4, atol=1e-6)
+        assert_allclose(opened.blups("line").estimate, expected["blups of line"], atol=1e-4)
+        assert "expectation propagation" in str(opened.summary()).lower()
+        assert np.isfinite(opened.heritability("line", "latent").estimate).all()

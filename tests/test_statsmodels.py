@@ -240,3 +240,11 @@ def test_the_effects_covariances_are_mixedlms_and_bse_re_is_of_cov_re(trial):
     within, between = table.var(axis=1, ddof=1).mean(), 10 * table.mean(axis=1).var(ddof=1)
     expected = np.sqrt(2 * between**2 / 29 + 2 * within**2 / 270) / 10
     assert_allclose(LinearMixed("y ~ (1|g)", data).fit().bse_re, [expected], rtol=1e-4)
+
+
+@pytest.mark.parametrize("cls", [LinearMixed, PoissonGammaNormal])
+def test_full_output_is_accepted_and_changes_nothing(counts, cls):
+    model = cls("y ~ x + (1|g)", counts)
+    res = model.fit(full_output=False)
+    assert res.mle_retvals["converged"]
+    assert_allclose(res.params, model.fit(full_output=True).params, rtol=1e-10)

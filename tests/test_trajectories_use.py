@@ -398,3 +398,13 @@ def test_occasions_are_in_the_order_of_time_or_refused():
     assert_allclose(LinearMixed("y ~ ar1(t|cow)", tenths).fit().llf, expected)
     with pytest.raises(DataError, match="ordered=True"):
         LinearMixed("y ~ ar1(t|cow)", data.assign(t=data.t.map("wk{}".format).astype("category")))
+
+
+@pytest.mark.parametrize("rule", ["containment", "nesting"])
+def test_rules_that_count_effects_are_refused_at_continuous_times(rule):
+    rng, cow = np.random.default_rng(0), np.arange(20).repeat(5)
+    t = rng.uniform(0, 10, 100)
+    y = rng.normal(size=20)[cow] * np.cos(t / 5) + rng.normal(0, 0.5, 100)
+    synthetic = pd.DataFrame({"cow": cow, "t": t, "diet": cow % 2, "y": y})
+    with pytest.raises(NotEstimableError, match="continuous times has no set number"):
+        LinearMixed("y ~ diet + t + cp(t|cow)", synthetic).fit(df=rule)
