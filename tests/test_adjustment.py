@@ -16,6 +16,7 @@ from sm_combined import (
     PoissonGammaNormal,
     WeibullGammaNormal,
 )
+from sm_combined.estimation.plan import Request
 
 
 @pytest.fixture(scope="module")
@@ -125,13 +126,13 @@ FAMILIES = {
         {"link": "probit", "dispersion": "~ x"},
     ),
 }
-# The random part, the criterion and the number of points.
+# The random part, the method and the number of points.
 INTEGRATORS = {
-    "none": ("", "ml", 1),
-    "quadrature": ("+ (1|pen)", "ml", 15),
-    "slopes": ("+ (x|pen)", "ml", 11),
-    "nested": ("+ (1|pen/half)", "ml", 11),
-    "laplace": ("+ (1|pen) + (1|day)", "ml", 1),
+    "none": ("", "auto", 1),
+    "quadrature": ("+ (1|pen)", "auto", 15),
+    "slopes": ("+ (x|pen)", "auto", 11),
+    "nested": ("+ (1|pen/half)", "auto", 11),
+    "laplace": ("+ (1|pen) + (1|day)", "auto", 1),
     "ep": ("+ (1|pen) + (1|day)", "ep", 1),
 }
 
@@ -139,13 +140,13 @@ INTEGRATORS = {
 @pytest.mark.parametrize("integrator", INTEGRATORS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_gradient_is_that_of_the_value(plots, family, integrator):
-    (cls, response, options), (random, criterion, points) = (
+    (cls, response, options), (random, method, points) = (
         FAMILIES[family],
         INTEGRATORS[integrator],
     )
     model = cls(f"{response} ~ C(pen % 3) + x {random}", plots, **options)
-    problem = model._problem.using(criterion)
-    adjusted, fixed = problem.with_adjustment(), problem.coordinates.fixed
+    problem = model._problem.under(Request(method))
+    adjusted, fixed = problem.under(Request(method, reml=True)), problem.coordinates.fixed
     rng = np.random.default_rng(0)
     point = model._origin(None)
     point[fixed.stop :] += rng.uniform(0.05, 0.15, point.size - fixed.stop)
