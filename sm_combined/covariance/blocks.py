@@ -1,8 +1,8 @@
-"""A block-diagonal covariance with unstructured blocks, through its Cholesky factor.
+"""Covariances with independent blocks of effects, each of them unstructured.
 
-The effects are ``b = T L u`` with u standard normal. T is fixed and makes the columns of each
-block orthonormal; L is lower triangular within blocks, with free signs. A variance of zero or a
-correlation of one is then an ordinary point, where a diagonal entry of L is zero.
+The whitening makes the columns of each block's design orthonormal, so that neither the units nor
+the origin of a covariate affect a search. There is one parameter for each entry in the lower
+triangle of a block, and users see the variances and covariances.
 """
 
 from __future__ import annotations
@@ -12,68 +12,56 @@ from collections.abc import Sequence
 import numpy as np
 
 from sm_combined.arrays import Bools, Floats
+from sm_combined.covariance.base import Covariance, FactoredCovariance
+from sm_combined.covariance.bivariate import Bivariate
+from sm_combined.covariance.parameters import Kind, Parameter
 from sm_combined.linalg.whitening import invert_triangular, triangular_factor
 
+# Shares of a whitened variance. Below the first, a pivot is the rounding of zero. What a
+# factorisation leaves over must be below the second, which allows for a few printed digits lost.
+_ZERO_PIVOT = 1e-16
+_LARGEST_REMAINDER = 1e-9
+# A slope's deviation starts at this share of the intercept's, as it is usually the smaller.
+_LATER_SHARE = 0.5
 
-class BlockCovariance:
-    """The covariance of the effects whose design is ``columns``, in blocks of ``sizes``."""
 
-    is_bounded = True
+class _Blocks(Covariance):
+    """For the effects whose design is ``columns``, as (rows, q), in blocks of ``sizes``."""
+
+    is_unstructured = True
+    can_be_diagonal = True
 
     def __init__(self, columns: Floats, sizes: Sequence[int]) -> None:
-        self.size = size = columns.shape[1]
-        self.block_of = np.repeat(np.arange(len(sizes)), sizes)
+        size = columns.shape[1]
         self._unwhiten = np.zeros((size, size))
-        entries: list[tuple[int, int]] = []
-        stop = 0
+        cells: list[tuple[int, int]] = []
+        start = 0
         for count in sizes:
-            start, stop = stop, stop + count
-            self._unwhiten[start:stop, start:stop] = triangular_factor(columns[:, start:stop])
-            entries += [(i, j) for i in range(start, stop) for j in range(start, i + 1)]
+            block = slice(start, start + count)
+            self._unwhiten[block, block] = triangular_factor(columns[:, block])
+            cells += [(i, j) for i in range(start, block.stop) for j in range(start, i + 1)]
+            start = block.stop
+        variance = Parameter("var", Kind.VARIANCE)
+        covariance = Parameter("cov")
+        super().__init__(size, [variance if i == j else covariance for i, j in cells])
         self.whiten = invert_triangular(self._unwhiten)
-        #: Row and column of each parameter, in L and in the covariance alike.
-        self.rows, self.columns = np.array(entries).T
-        self.is_variance = self.rows == self.columns
-        #: The derivative of L in each parameter.
-        self.basis = np.zeros((len(entries), size, size))
-        self.basis[np.arange(len(entries)), self.rows, self.columns] = 1
+        self._rows, self._columns = np.array(cells).T
+        self.effect_blocks = np.repeat(np.arange(len(sizes)), sizes)
+        self.parameter_blocks = self.effect_blocks[self._rows]
+        # The derivatives of `_lower`, as (parameters, q, q).
+        self._basis = np.zeros((self.count, size, size))
+        self._basis[np.arange(self.count), self._rows, self._columns] = 1
 
-    def factor(self, entries: Floats) -> Floats:
-        """L."""
-        factor = np.zeros((self.size, self.size))
-        factor[self.rows, self.columns] = entries
-        return factor
+    def _lower(self, entries: Floats) -> Floats:
+        """The lower triangular matrix with these entries."""
+        matrix = np.zeros((self.size, self.size))
+        matrix[self._rows, self._columns] = entries
+        return matrix
 
-    def symmetric(self, entries: Floats) -> Floats:
+    def _symmetric(self, entries: Floats) -> Floats:
         """The symmetric matrix with these entries in its lower triangle."""
-        lower = self.factor(entries)
+        lower = self._lower(entries)
         return lower + np.tril(lower, -1).T
-
-    def whitened(self, entries: Floats) -> Floats:
-        """``L L'``, the covariance of the effects of the orthonormal columns."""
-        factor = self.factor(entries)
-        return factor @ factor.T
-
-    def derivatives(self, entries: Floats) -> Floats:
-        """The derivative of `whitened` in each entry."""
-        half = self.basis @ self.factor(entries).T
-        return half + half.swapaxes(1, 2)
-
-    def bend(self, entries: Floats, slope: Floats) -> Floats:
-        """The Hessian, in the entries, of a function linear in `whitened` with this slope."""
-        return 2 * np.einsum("rik,sik->rs", slope @ self.basis, self.basis)
-
-    def directions(self) -> Floats:
-        """A basis for the ways in which `whitened` can change."""
-        return self.basis + self.basis.swapaxes(1, 2)
-
-    def matrix(self, entries: Floats) -> Floats:
-        """The covariance of the effects, in the units of the data."""
-        return self.whiten @ self.whitened(entries) @ self.whiten.T
-
-    def reported(self, entries: Floats) -> Floats:
-        """The parameters that users see: the variances and covariances."""
-        return self.matrix(entries)[self.rows, self.columns]
 
     def names(self, term: str, effects: Sequence[str]) -> list[str]:
         """``var(g)`` for an intercept, ``var(g, x)`` for a slope, ``cov(g, Intercept, x)``."""
@@ -83,76 +71,125 @@ class BlockCovariance:
                 return f"cov({term}, {effects[column]}, {effects[row]})"
             return f"var({term})" if effects[row] == "Intercept" else f"var({term}, {effects[row]})"
 
-        return list(map(name, self.rows, self.columns))
-
-    def variances(self, design: Floats, entries: Floats) -> Floats:
-        """The variance that the effects give each row of a design."""
-        z = np.dot(design, self.whiten)
-        return np.einsum("ij,ij->i", np.dot(z, self.whitened(entries)), z)
-
-    def is_off_knots(self, design: Floats) -> bool:
-        """Whether some rows are at times of a process that its effects do not determine."""
-        return False
-
-    def step_scales(self, unit: float) -> Floats:
-        """The least that counts as a long step in each entry, for effects of about this size."""
-        return np.full(self.rows.size, (0.5 * unit) ** (1 if self.is_bounded else 2))
-
-    def on_boundary(self, entries: Floats) -> Bools:
-        """The reported parameters that sit on the edge of their range."""
-        vanishes = self.matrix(entries).diagonal() == 0
-        perfect = (self.factor(entries).diagonal() == 0)[self.rows] & ~self.is_variance
-        return vanishes[self.rows] | vanishes[self.columns] | perfect
-
-    def idle(self, zero: Bools, negligible: Bools) -> Bools:
-        """The entries to hold at zero along with these: the negligible ones below a zero pivot."""
-        return negligible & zero[self.is_variance][self.columns]
-
-    def last_added(self, free: Bools) -> Bools:
-        """The entries which, if held where they start, leave the next simpler structure."""
-        return np.zeros(free.size, bool)
-
-    def saturated(self, entries: Floats) -> Bools:
-        """The entries that have gone so far towards a limit that they no longer matter."""
-        return np.zeros(entries.size, bool)
-
-    def approximate(self, matrix: Floats) -> Floats:
-        """Entries whose covariance is like this positive definite one."""
-        entries = self.entries(matrix[self.rows, self.columns])
-        assert entries is not None
-        return entries
-
-    def is_valid(self, entries: Floats) -> bool:
-        """Whether there are normal effects with this covariance."""
-        return True
-
-    def jacobian(self, entries: Floats) -> Floats:
-        """The derivatives of the variances and covariances (rows) in the entries of L."""
-        return (self.whiten @ self.derivatives(entries) @ self.whiten.T)[
-            :, self.rows, self.columns
-        ].T
-
-    def curvature(self, entries: Floats, weights: Floats) -> Floats:
-        """The Hessian, in the entries of L, of a weighted sum of the variances and covariances."""
-        spread = self.factor(weights)
-        return self.bend(entries, self.whiten.T @ (spread + spread.T) @ self.whiten / 2)
-
-    def entries(self, values: Floats, smallest_pivot: float = 0.0) -> Floats | None:
-        """The entries of L that give these variances and covariances; None if none do."""
-        lower = self.factor(values)
-        matrix = lower + np.tril(lower, -1).T
-        rest = self._unwhiten @ matrix @ self._unwhiten.T
-        slack = 1e-12 * (abs(self._unwhiten) @ np.sqrt(abs(matrix.diagonal()))) ** 2
-        factor = np.zeros_like(rest)
-        for j in range(self.size):  # a Cholesky factorisation that passes over zero pivots
-            if rest[j, j] > 1e-4 * slack[j]:
-                factor[j:, j] = rest[j:, j] / np.sqrt(rest[j, j])
-                rest = rest - np.outer(factor[:, j], factor[:, j])
-        if (abs(rest) > 1e3 * np.sqrt(np.outer(slack, slack))).any():
-            return None
-        np.fill_diagonal(factor, np.maximum(factor.diagonal(), smallest_pivot))
-        return factor[self.rows, self.columns]
+        return list(map(name, self._rows, self._columns))
 
     def start(self, deviation: float) -> Floats:
-        """Entries for independent effects, the first of about this size and the others smaller."""
-        return self.is_variance * np.where(self.rows, 0.5, 1.0) * deviation
+        return super().start(deviation) * np.where(self._rows, _LATER_SHARE, 1.0)
+
+    def reported(self, theta: Floats) -> Floats:
+        return self.matrix(theta)[self._rows, self._columns]
+
+    def jacobian(self, theta: Floats) -> Floats:
+        derivatives = self.whiten @ self.derivatives(theta) @ self.whiten.T
+        return derivatives[:, self._rows, self._columns].T
+
+    def reported_hessian(self, theta: Floats, weights: Floats) -> Floats:
+        lower = self._lower(weights)
+        return self.whitened_hessian(theta, self.whiten.T @ (lower + lower.T) @ self.whiten / 2)
+
+    def directions(self) -> Floats:
+        return self._basis + self._basis.swapaxes(1, 2)
+
+    def approximate(self, matrix: Floats) -> Floats:
+        theta = self.locate(matrix[self._rows, self._columns])
+        assert theta is not None
+        return theta
+
+    def blocks_without(self, is_zero: Bools, names: Sequence[str]) -> list[tuple[int, ...]]:
+        is_linked = self._symmetric((~is_zero).astype(float)) > 0
+        kept = np.flatnonzero(is_linked.diagonal())
+        blocks = list(dict.fromkeys(tuple(kept[is_linked[effect, kept]]) for effect in kept))
+        if sum(map(len, blocks)) != kept.size:
+            name = names[int(is_zero.argmax())]
+            raise ValueError(
+                f"Without {name!r}, the covariances that are left must form blocks. Put all of an "
+                "effect's covariances at zero, or give one as a dict with the value 0."
+            )
+        return blocks
+
+
+class Unstructured(_Blocks, FactoredCovariance):
+    """Theta holds the entries of a Cholesky factor, with free signs, as in lme4.
+
+    A variance of zero or a correlation of one is then an ordinary point, where a pivot is zero.
+    """
+
+    keyword = "us"
+    has_linear_factor = True
+
+    def factor(self, theta: Floats) -> Floats:
+        return self._lower(theta)
+
+    def factor_derivatives(self, theta: Floats) -> Floats:
+        return self._basis
+
+    def whitened_hessian(self, theta: Floats, weights: Floats) -> Floats:
+        return 2 * np.einsum("rik,sik->rs", weights @ self._basis, self._basis)
+
+    def step_scales(self, unit: float) -> Floats:
+        return np.full(self.count, super().step_scales(unit)[0])  # all are standard deviations
+
+    def held_with(self, is_zero: Bools, is_negligible: Bools) -> Bools:
+        """The negligible entries below a pivot of zero."""
+        return is_negligible & is_zero[self.is_variance][self._columns]
+
+    def on_boundary(self, theta: Floats) -> Bools:
+        has_vanished = self.matrix(theta).diagonal() == 0
+        has_zero_pivot = self.factor(theta).diagonal() == 0
+        is_perfect = has_zero_pivot[self._rows] & ~self.is_variance
+        return has_vanished[self._rows] | has_vanished[self._columns] | is_perfect
+
+    def locate(self, reported: Floats, least_deviation: float = 0.0) -> Floats | None:
+        matrix = self._symmetric(reported)
+        remainder = self._unwhiten @ matrix @ self._unwhiten.T
+        # The whitened deviations, had nothing cancelled: rounding is relative to them.
+        sizes = abs(self._unwhiten) @ np.sqrt(abs(matrix.diagonal()))
+        factor = np.zeros_like(remainder)
+        for j in range(self.size):  # a Cholesky factorisation that passes over zero pivots
+            if remainder[j, j] > _ZERO_PIVOT * sizes[j] ** 2:
+                factor[j:, j] = remainder[j:, j] / np.sqrt(remainder[j, j])
+                remainder = remainder - np.outer(factor[:, j], factor[:, j])
+        if (abs(remainder) > _LARGEST_REMAINDER * np.outer(sizes, sizes)).any():
+            return None
+        np.fill_diagonal(factor, np.maximum(factor.diagonal(), least_deviation))
+        return factor[self._rows, self._columns]
+
+    def by_correlation(self) -> Covariance | None:
+        return Bivariate() if self.size == 2 and not self.is_variance.all() else None
+
+    def limits(self, estimates: Floats, half_widths: Floats, limits: Floats) -> Floats:
+        """No covariance can exceed what the upper limits of its variances allow."""
+        deviations = np.sqrt(limits[self.is_variance, 1])
+        largest = (deviations[self._rows] * deviations[self._columns])[:, None]
+        return np.where(self.is_variance[:, None], limits, np.clip(limits, -largest, largest))
+
+
+class Unbounded(_Blocks):
+    """Theta holds the entries of the whitened covariance, so that variances may be negative."""
+
+    is_bounded = False
+
+    def whitened(self, theta: Floats) -> Floats:
+        return self._symmetric(theta)
+
+    def derivatives(self, theta: Floats) -> Floats:
+        return np.maximum(self._basis, self._basis.swapaxes(1, 2))
+
+    def whitened_hessian(self, theta: Floats, weights: Floats) -> Floats:
+        return np.zeros((self.count, self.count))
+
+    def step_scales(self, unit: float) -> Floats:
+        return np.full(self.count, super().step_scales(unit)[0] ** 2)  # all are variances
+
+    def held_with(self, is_zero: Bools, is_negligible: Bools) -> Bools:
+        return np.zeros(self.count, bool)
+
+    def on_boundary(self, theta: Floats) -> Bools:
+        return np.zeros(self.count, bool)
+
+    def locate(self, reported: Floats, least_deviation: float = 0.0) -> Floats:
+        whitened = self._unwhiten @ self._symmetric(reported) @ self._unwhiten.T
+        return whitened[self._rows, self._columns]
+
+    def is_valid(self, theta: Floats) -> bool:
+        return bool(np.linalg.eigvalsh(self.whitened(theta))[0] >= 0)

@@ -1,27 +1,31 @@
-"""Covariances over time that have few parameters (Jaffrezic and Thompson's structures).
+"""What the covariances over time with few parameters share (Jaffrezic and Thompson's structures).
 
-Each is ``s^2 C / m``. The entries are s, the coefficients of a log variance in x, which is time
-rescaled to [-1, 1], and those of the dependence. As with a Cholesky factor, a variance of zero and
-a correlation of one are ordinary points, where an entry is zero. m is the mean over time of the
-variance that the coefficients give. So s stays finite when they run off to put all the variance on
-one or two occasions.
+Each is ``s^2 C / m``. Theta holds s, then the coefficients of a trend in the log variance, then
+those of the dependence. As with a Cholesky factor, a variance of zero and a correlation of one are
+ordinary points, where a theta is zero. m is the mean over time of the variance that the trend
+gives. So s stays finite when the trend runs off to put all the variance on one or two occasions.
 """
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from abc import abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import linalg
 
 from sm_combined.arrays import Bools, Floats, Ints
-from sm_combined.covariance.blocks import BlockCovariance
+from sm_combined.covariance.base import Covariance
+from sm_combined.covariance.parameters import Kind, Parameter
 
-_STEP = 1e-7
-# An entry that moves the covariance by less than this share has reached a limit.
+# A theta that moves the covariance by less than this share has reached a limit.
 _SATURATED = 1e-6
+# A start is kept this far from a correlation of one, which a search could not leave.
+_LEAST_DECAY = 1e-4
+# Variances can change a hundredfold over a lactation, so a log variance takes long steps.
+_TREND_STEP = 2.0
+# The correlations of neighbours in a smooth and in a rough process. Either can be a local maximum.
+_RIVAL_CORRELATIONS = (0.98, 0.1)
 
 
 class Schedule(NamedTuple):
@@ -37,156 +41,8 @@ class Schedule(NamedTuple):
 
 
 def rescaled(times: Floats, knots: Floats) -> Floats:
-    """x, which is -1 at the first knot and 1 at the last."""
+    """Time as x, which is -1 at the first knot and 1 at the last."""
     return 2 * (times - knots[0]) / (knots[-1] - knots[0]) - 1
-
-
-def _jacobian_of(gradient: Callable[[Floats], Floats], entries: Floats) -> Floats:
-    steps = _STEP * np.maximum(abs(entries), 1e-2)
-    moved = np.array([gradient(entries + step) for step in np.diag(steps)])
-    hessian = (moved - gradient(entries)) / steps[:, None]
-    return (hessian + hessian.T) / 2
-
-
-class Process(BlockCovariance, ABC):
-    """The covariance of a process at its ``knots``, whose values there are the effects.
-
-    ``trends`` and ``dependence`` name the parameters after the first, with ``{}`` for the term.
-    ``columns`` has a row for each trend: what it multiplies in the log variance at each knot.
-    """
-
-    _variance_name = "var({})"
-
-    def __init__(
-        self, knots: Floats, columns: Floats, trends: Sequence[str], dependence: Sequence[str]
-    ) -> None:
-        self.knots, self.size, self._trend_columns = knots, knots.size, columns
-        self._names = [self._variance_name, *trends, *dependence]
-        self._trend, self._dependence = slice(1, 1 + len(trends)), slice(1 + len(trends), None)
-        self.whiten, self.block_of = np.eye(self.size), np.zeros(self.size, np.intp)
-        self.rows = self.columns = np.zeros(len(self._names), np.intp)
-        self.is_variance = np.arange(len(self._names)) == 0
-        #: The entry that is zero when all correlations are one, if there is one.
-        self.is_decay: Bools = np.zeros(len(self._names), bool)
-
-    @abstractmethod
-    def _unit(self, entries: Floats) -> Floats:
-        """C."""
-
-    @abstractmethod
-    def _unit_slopes(self, entries: Floats, unit: Floats) -> list[Floats]:
-        """The derivative of C in each entry after the first."""
-
-    @abstractmethod
-    def approximate(self, matrix: Floats) -> Floats:
-        """Entries whose covariance is like this positive definite one."""
-
-    def _report(self, dependence: Floats) -> tuple[Floats, Floats]:
-        """The dependence as it is reported, and the Jacobian of that."""
-        return dependence, np.eye(dependence.size)
-
-    def _locate(self, reported: Floats, least: float) -> Floats | None:
-        """The inverse of `_report`, keeping ``least`` away from a boundary."""
-        return reported
-
-    def rho_limits(self, rho: float, reach: float) -> Floats:
-        """Limits within the range of the correlation, given the half width of Wald's."""
-        return np.tanh(np.arctanh(rho) + np.array([-1, 1]) * reach / (1 - rho**2))
-
-    def names(self, term: str, effects: Sequence[str]) -> list[str]:
-        return [name.replace("{}", term, 1) for name in self._names]
-
-    def _level(self, entries: Floats) -> tuple[float, Floats]:
-        """``s^2 / m``, and its derivatives in s and the coefficients."""
-        weights = np.exp(entries[self._trend] @ self._trend_columns)
-        level = entries[0] ** 2 / weights.mean()
-        in_trend = -level * (self._trend_columns @ weights) / weights.sum()
-        return level, np.append(2 * entries[0] / weights.mean(), in_trend)
-
-    def _with_level(self, level: float, trend: Floats) -> Floats:
-        """The entries, up to those of the dependence, that give this ``s^2 / m``."""
-        return np.append(np.sqrt(level * np.exp(trend @ self._trend_columns).mean()), trend)
-
-    def whitened(self, entries: Floats) -> Floats:
-        return self._level(entries)[0] * self._unit(entries)
-
-    def matrix(self, entries: Floats) -> Floats:
-        return self.whitened(entries)
-
-    def derivatives(self, entries: Floats) -> Floats:
-        unit, (level, in_level) = self._unit(entries), self._level(entries)
-        slopes = np.array([np.zeros(unit.shape), *self._unit_slopes(entries, unit)])
-        slopes *= level
-        slopes[: in_level.size] += in_level[:, None, None] * unit
-        return slopes
-
-    def bend(self, entries: Floats, slope: Floats) -> Floats:
-        return _jacobian_of(lambda at: np.tensordot(self.derivatives(at), slope, 2), entries)
-
-    def directions(self) -> Floats:
-        """Those at a point with nothing special about it."""
-        return self.derivatives(self.start(1.0) + 0.1 / np.arange(1, self.rows.size + 1))
-
-    def reported(self, entries: Floats) -> Floats:
-        dependence = self._report(entries[self._dependence])[0]
-        return np.concatenate([self._level(entries)[:1], entries[self._trend], dependence])
-
-    def jacobian(self, entries: Floats) -> Floats:
-        jacobian, at = np.eye(entries.size), self._dependence
-        jacobian[0, : at.start] = self._level(entries)[1]
-        jacobian[at, at] = self._report(entries[at])[1]
-        return jacobian
-
-    def curvature(self, entries: Floats, weights: Floats) -> Floats:
-        return _jacobian_of(lambda at: weights @ self.jacobian(at), entries)
-
-    def entries(self, values: Floats, smallest_pivot: float = 0.0) -> Floats | None:
-        dependence = self._locate(values[self._dependence], 1e-4 * (smallest_pivot > 0))
-        if values[0] < 0 or dependence is None:
-            return None
-        level = max(values[0], smallest_pivot**2)
-        return np.append(self._with_level(level, values[self._trend]), dependence)
-
-    def start(self, deviation: float) -> Floats:
-        x = rescaled(self.knots, self.knots)
-        return self.approximate(deviation**2 * np.exp(-abs(x[:, None] - x) / 2))
-
-    def step_scales(self, unit: float) -> Floats:
-        scales = np.where(self.is_variance, 0.5 * unit, 0.5)
-        scales[self._trend] = 2.0
-        return scales
-
-    def saturated(self, entries: Floats) -> Bools:
-        found = np.zeros(entries.size, bool)
-        if entries[0] == 0 or not np.isfinite(entries).all():
-            return found
-        entries = np.append(1.0, entries[1:])
-        moves = self.derivatives(entries).reshape(entries.size, -1) / self.matrix(entries).max()
-        moves *= np.maximum(abs(entries), 1)[:, None]
-        for i in range(entries.size):  # what is left once the earlier entries have done their part
-            length = np.linalg.norm(moves[i])
-            found[i] = length < _SATURATED
-            if not found[i]:
-                moves[i + 1 :] -= np.outer(moves[i + 1 :] @ moves[i], moves[i]) / length**2
-        return found
-
-    def on_boundary(self, entries: Floats) -> Bools:
-        return self.idle(entries == 0, np.zeros(entries.size, bool)) | self.saturated(entries)
-
-    def idle(self, zero: Bools, negligible: Bools) -> Bools:
-        """Without a variance nothing else matters, and without decay nothing after it."""
-        return zero[0] | np.logical_or.accumulate(self.is_decay & (zero | negligible))
-
-    def _fit_trend(self, variances: Floats) -> Floats:
-        """The entry s and the coefficients, by least squares on the log scale."""
-        design = np.column_stack([np.ones(variances.size), self._trend_columns.T])
-        found = np.linalg.lstsq(design, np.log(variances), rcond=None)[0]
-        return self._with_level(np.exp(found[0]), found[1:])
-
-
-def trend_names(degree: int, stem: str = "log_var") -> list[str]:
-    """Of the coefficients of x, x^2 and so on."""
-    return [f"{stem}({{}}, x{f'^{power}' * (power > 1)})" for power in range(1, degree + 1)]
 
 
 def powers(x: Floats, degree: int) -> Floats:
@@ -194,115 +50,145 @@ def powers(x: Floats, degree: int) -> Floats:
     return np.array([x**power for power in range(1, degree + 1)]).reshape(degree, *x.shape)
 
 
+def trend_names(degree: int, stem: str = "log_var") -> list[str]:
+    """The names of the coefficients of x, x^2 and so on."""
+    terms = ["x" if power == 1 else f"x^{power}" for power in range(1, degree + 1)]
+    return [f"{stem}({{}}, {term})" for term in terms]
+
+
 def neighbour_correlations(matrix: Floats) -> Floats:
-    """Those of each occasion with the next."""
+    """The correlation of each occasion with the next, from their covariance matrix."""
     deviations = np.sqrt(matrix.diagonal())
     return matrix.diagonal(1) / (deviations[1:] * deviations[:-1])
 
 
-def _per_occasion(coefficients: Floats, lags: Ints) -> Floats:
-    """The coefficients over one occasion that compound to these over ``lags`` occasions."""
-    signs = np.where(lags % 2, np.sign(coefficients), 1)
-    return signs * abs(coefficients) ** (1 / lags)
+class Process(Covariance):
+    """The covariance of a process at its ``knots``, whose values there are the effects.
 
-
-class Autoregression(Process):
-    """``rho^lag`` in occasions, with ``rho = cos(entry)``.
-
-    The variance is constant, or each of the occasions named ``later`` has its own.
+    ``trend_columns`` has a row for each name in ``trend``: what that coefficient multiplies in the
+    log variance at each occasion. A correlation among the ``dependence`` is 1 where its theta is 0.
     """
 
-    def __init__(
-        self, knots: Floats, later: Sequence[str] = (), schedule: Schedule | None = None
-    ) -> None:
-        trends = [f"log_var_ratio({{}}, {name})" for name in later]
-        super().__init__(knots, np.eye(knots.size)[1 : 1 + len(later)], trends, ["rho({})"])
-        self.is_decay[-1] = True
-        recorded = Schedule.of(knots, schedule).recorded
-        self._lags = abs(recorded[:, None] - recorded)
-
-    def _spread(self, entries: Floats) -> Floats:
-        deviations = np.exp(entries[self._trend] @ self._trend_columns / 2)
-        return np.outer(deviations, deviations)
-
-    def _unit(self, entries: Floats) -> Floats:
-        return self._spread(entries) * np.cos(entries[-1]) ** self._lags
-
-    def _unit_slopes(self, entries: Floats, unit: Floats) -> list[Floats]:
-        in_rho = self._lags * np.cos(entries[-1]) ** (self._lags - 1).clip(0)
-        in_trend = [unit * (column[:, None] + column) / 2 for column in self._trend_columns]
-        return [*in_trend, -np.sin(entries[-1]) * self._spread(entries) * in_rho]
-
-    def _report(self, dependence: Floats) -> tuple[Floats, Floats]:
-        return np.cos(dependence), -np.sin(dependence)[None]
-
-    def _locate(self, reported: Floats, least: float) -> Floats | None:
-        return np.arccos(reported).clip(least, np.pi - least) if abs(reported[0]) <= 1 else None
-
-    def approximate(self, matrix: Floats) -> Floats:
-        rho = _per_occasion(neighbour_correlations(matrix), self._lags.diagonal(1)).mean()
-        rho = rho.clip(-0.99, 0.99)
-        return np.append(self._fit_trend(matrix.diagonal()), np.arccos(rho))
-
-
-class Antedependence(Process):
-    """``g_j = sum_m phi_m g_(j-m) + w_j``, with a polynomial for ``log var(w_j)``.
-
-    So ``C = U diag(var w) U'``, where the inverse of U has ``-phi_m`` on subdiagonal m. The process
-    runs through every occasion of the schedule, and C keeps those that have records.
-    """
-
-    _variance_name = "innovation_var({})"
+    _variance_name = "var({})"
 
     def __init__(
-        self, knots: Floats, order: int, degree: int, schedule: Schedule | None = None
+        self,
+        knots: Floats,
+        trend_columns: Floats,
+        trend: Sequence[str],
+        dependence: Sequence[Parameter],
     ) -> None:
-        lags = range(1, order + 1)
-        trends = trend_names(degree, "log_innovation_var")
-        self._times, self._recorded = Schedule.of(knots, schedule)
-        columns = powers(rescaled(self._times, self._times), degree)
-        super().__init__(knots, columns, trends, [f"phi{lag}({{}})" for lag in lags])
-        self._shifts = np.array([np.eye(self._times.size, k=-lag) for lag in lags])
+        variance = Parameter(self._variance_name, Kind.VARIANCE)
+        super().__init__(knots.size, [variance, *map(Parameter, trend), *dependence])
+        self.knots = knots
+        self._trend_columns = trend_columns
+        self._trend = slice(1, 1 + len(trend))
+        self._dependence = slice(self._trend.stop, self.count)
 
-    def last_added(self, free: Bools) -> Bools:
-        later = np.flatnonzero(free[self._dependence])[1:]
-        return np.isin(np.arange(free.size), self._dependence.start + later[-1:])
+    @abstractmethod
+    def _unscaled(self, theta: Floats) -> Floats:
+        """The matrix C, which the first theta scales."""
 
-    def _differences(self, phi: Floats) -> Floats:
-        return np.eye(self._times.size) - np.tensordot(phi, self._shifts, 1)
+    @abstractmethod
+    def _unscaled_derivatives(self, theta: Floats, unscaled: Floats) -> list[Floats]:
+        """The derivative of C in each theta after the first."""
 
-    def _parts(self, entries: Floats) -> tuple[Floats, Floats]:
-        differences = self._differences(entries[self._dependence])
-        sums = linalg.lapack.dtrtri(differences, lower=1)[0]
-        return sums, np.exp(entries[self._trend] @ self._trend_columns)
-
-    def _unit(self, entries: Floats) -> Floats:
-        sums, innovations = self._parts(entries)
-        kept = sums[self._recorded]
-        return kept * innovations @ kept.T
-
-    def _unit_slopes(self, entries: Floats, unit: Floats) -> list[Floats]:
-        sums, innovations = self._parts(entries)
-        kept = sums[self._recorded]
-        # The covariances of all occasions with the recorded ones.
-        cross = unit if self._times.size == self.size else sums * innovations @ kept.T
-        in_trend = [kept * (innovations * column) @ kept.T for column in self._trend_columns]
-        return [*in_trend, *(half + half.T for half in kept @ self._shifts @ cross)]
-
-    def _filled(self, matrix: Floats) -> Floats:
-        """A covariance of all occasions that is like this one of the recorded occasions."""
-        if self._times.size == self.size:
-            return matrix
-        occasions = np.arange(self._times.size)
-        deviations = np.interp(occasions, self._recorded, np.sqrt(matrix.diagonal()))
-        rho = _per_occasion(neighbour_correlations(matrix), np.diff(self._recorded)).mean()
-        correlations = linalg.toeplitz(rho.clip(-0.99, 0.99) ** occasions)
-        return correlations * np.outer(deviations, deviations)
-
+    @abstractmethod
     def approximate(self, matrix: Floats) -> Floats:
-        matrix = self._filled(matrix)
-        phi = np.zeros(len(self._shifts))
-        phi[0] = matrix.diagonal(1).sum() / matrix.diagonal()[:-1].sum()
-        differences = self._differences(phi)
-        innovations = (differences @ matrix @ differences.T).diagonal()
-        return np.append(self._fit_trend(innovations), phi)
+        """A theta whose covariance is like this positive definite one."""
+
+    def _report_dependence(self, dependence: Floats) -> tuple[Floats, Floats]:
+        """The dependence as it is reported, and the Jacobian of that."""
+        return dependence, np.eye(dependence.size)
+
+    def _locate_dependence(self, reported: Floats, least: float) -> Floats | None:
+        """The inverse of `_report_dependence`, keeping ``least`` away from a boundary."""
+        return reported
+
+    @property
+    def n_subject_effects(self) -> int:
+        return 1
+
+    def _scale(self, theta: Floats) -> tuple[float, Floats]:
+        """``s^2 / m``, and its derivatives in s and the trend."""
+        variances = np.exp(theta[self._trend] @ self._trend_columns)
+        scale = theta[0] ** 2 / variances.mean()
+        in_trend = -scale * (self._trend_columns @ variances) / variances.sum()
+        return scale, np.append(2 * theta[0] / variances.mean(), in_trend)
+
+    def _with_scale(self, scale: float, trend: Floats) -> Floats:
+        """Theta, up to the dependence, that gives this ``s^2 / m``."""
+        return np.append(np.sqrt(scale * np.exp(trend @ self._trend_columns).mean()), trend)
+
+    def _fit_trend(self, variances: Floats) -> Floats:
+        """Theta, up to the dependence, by least squares on the logs of these variances."""
+        design = np.column_stack([np.ones(variances.size), self._trend_columns.T])
+        found = np.linalg.lstsq(design, np.log(variances), rcond=None)[0]
+        return self._with_scale(np.exp(found[0]), found[1:])
+
+    def whitened(self, theta: Floats) -> Floats:
+        return self._scale(theta)[0] * self._unscaled(theta)
+
+    def matrix(self, theta: Floats) -> Floats:
+        return self.whitened(theta)
+
+    def derivatives(self, theta: Floats) -> Floats:
+        unscaled = self._unscaled(theta)
+        scale, of_scale = self._scale(theta)
+        found = np.array([np.zeros(unscaled.shape), *self._unscaled_derivatives(theta, unscaled)])
+        found *= scale
+        found[: of_scale.size] += of_scale[:, None, None] * unscaled
+        return found
+
+    def reported(self, theta: Floats) -> Floats:
+        dependence = self._report_dependence(theta[self._dependence])[0]
+        return np.concatenate([[self._scale(theta)[0]], theta[self._trend], dependence])
+
+    def jacobian(self, theta: Floats) -> Floats:
+        dependence = self._dependence
+        jacobian = np.eye(self.count)
+        jacobian[0, : dependence.start] = self._scale(theta)[1]
+        jacobian[dependence, dependence] = self._report_dependence(theta[dependence])[1]
+        return jacobian
+
+    def locate(self, reported: Floats, least_deviation: float = 0.0) -> Floats | None:
+        least = _LEAST_DECAY if least_deviation > 0 else 0.0
+        dependence = self._locate_dependence(reported[self._dependence], least)
+        if reported[0] < 0 or dependence is None:
+            return None
+        scale = max(reported[0], least_deviation**2)
+        return np.append(self._with_scale(scale, reported[self._trend]), dependence)
+
+    def start(self, deviation: float) -> Floats:
+        x = rescaled(self.knots, self.knots)
+        return self.approximate(deviation**2 * np.exp(-abs(x[:, None] - x) / 2))
+
+    def rival_starts(self, start: Floats) -> list[Floats]:
+        lags = abs(np.subtract.outer(np.arange(self.size), np.arange(self.size)))
+        deviations = np.sqrt(self.matrix(start).diagonal())
+        scales = np.outer(deviations, deviations)
+        return [self.approximate(rho**lags * scales) for rho in _RIVAL_CORRELATIONS]
+
+    def step_scales(self, unit: float) -> Floats:
+        scales = super().step_scales(unit)
+        scales[self._trend] = _TREND_STEP
+        return scales
+
+    def saturated(self, theta: Floats) -> Bools:
+        found = np.zeros(self.count, bool)
+        if theta[0] == 0 or not np.isfinite(theta).all():
+            return found
+        theta = np.append(1.0, theta[1:])
+        changes = self.derivatives(theta).reshape(self.count, -1) / self.matrix(theta).max()
+        changes *= np.maximum(abs(theta), 1)[:, None]
+        for i, change in enumerate(changes):  # what is left once the earlier ones have acted
+            length = np.linalg.norm(change)
+            found[i] = length < _SATURATED
+            if not found[i]:
+                changes[i + 1 :] -= np.outer(changes[i + 1 :] @ change, change) / length**2
+        return found
+
+    def held_with(self, is_zero: Bools, is_negligible: Bools) -> Bools:
+        """Without a variance nothing else matters, and at a correlation of one nothing after it."""
+        is_perfect = self.is_correlation & (is_zero | is_negligible)
+        return is_zero[0] | np.logical_or.accumulate(is_perfect)

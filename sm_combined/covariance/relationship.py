@@ -1,4 +1,4 @@
-"""Known covariance between the levels of a grouping: the interface, and dense matrices."""
+"""The covariance among the levels of a grouping: the interface, and dense matrices."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ import pandas as pd
 from scipy.linalg import lapack
 
 from sm_combined.arrays import Bools, Floats
+from sm_combined.covariance.parameters import ParameterBlock
 from sm_combined.errors import DataError, listing
 from sm_combined.identifiers import require_intact
 from sm_combined.labels import READ_AS_TEXT, clean_label, label_key, match_labels
@@ -34,9 +35,14 @@ MOST_INDIVIDUALS = 12_000
 
 
 class Relationship(ABC):
-    """A covariance matrix K = R R' among labelled individuals."""
+    """A covariance matrix ``K = R R'`` among labelled individuals.
+
+    One that has ``parameters`` is K at some values of them, and `at` gives it at others. They may
+    change neither the diagonal of K nor the pattern of its inverse.
+    """
 
     labels: list[Any]
+    parameters = ParameterBlock()
     kind: str  # for messages
     #: How much of a log-likelihood its conditioning loses to rounding.
     rounding_error = 0.0
@@ -51,12 +57,12 @@ class Relationship(ABC):
     @property
     @abstractmethod
     def log_determinant(self) -> float:
-        """Of K."""
+        """The log of the determinant of K."""
 
     @property
     @abstractmethod
     def diagonal(self) -> Floats:
-        """Of K."""
+        """Each individual's relationship with itself: one plus its inbreeding, in a pedigree."""
 
     @property
     @abstractmethod
@@ -66,6 +72,20 @@ class Relationship(ABC):
     @abstractmethod
     def root_times(self, x: Floats, transpose: bool = False) -> Floats:
         """``R @ x`` or ``R.T @ x``, for x with a row for each individual."""
+
+    def at(self, theta: Floats) -> Relationship:
+        """The same structure at these values of its parameters."""
+        return self
+
+    @property
+    def precision_derivatives(self) -> list[Any]:
+        """The derivative of `precision` in each theta."""
+        return []
+
+    @property
+    def log_determinant_gradient(self) -> Floats:
+        """The derivative of `log_determinant` in each theta."""
+        return np.empty(0)
 
     def times(self, x: Floats) -> Floats:
         """``K @ x``."""

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Bools, Floats, Ints
-from sm_combined.covariance.blocks import BlockCovariance
-from sm_combined.covariance.character import CharacterProcess
-from sm_combined.covariance.processes import Process
+from sm_combined.covariance.base import ContinuousCovariance, Covariance, FactoredCovariance
+from sm_combined.covariance.blocks import Unbounded, Unstructured
+from sm_combined.covariance.parameters import ParameterBlock
 from sm_combined.covariance.relationship import DenseRelationship, Relationship
 from sm_combined.design.columns import Labels
 from sm_combined.design.trajectories import TimeAxis
@@ -130,9 +130,23 @@ def require_independent(matrix: Floats, names: Sequence[str], what: str) -> Floa
     raise DataError(f"The {what} are collinear: {names[column]!r} {cause}. {remedy}")
 
 
+class Slot(NamedTuple):
+    """A level of a term for each row, and the row's weights on that level's effects.
+
+    A row that has no level in the slot, such as a calf of an unknown dam, has weights of zero.
+    """
+
+    codes: Ints
+    design: Floats  # (rows, effects)
+
+
 @dataclass(frozen=True)
 class RandomTerm:
-    """Normal effects that are drawn once for each level of a grouping."""
+    """Normal effects that are drawn once for each level of a grouping.
+
+    ``codes`` and ``design`` are the slot of each row's own level. A row also loads on the levels in
+    ``other_slots``, as a calf does on the maternal effect of its dam.
+    """
 
     name: str
     codes: Ints
@@ -141,11 +155,22 @@ class RandomTerm:
     effects: tuple[str, ...]
     block_sizes: tuple[int, ...]  # effects are correlated within a block only
     relationship: Relationship | None
-    structure: type[BlockCovariance] = BlockCovariance
+    #: Makes the covariance from the design and the block sizes, unless the axis has a process.
+    structure: Callable[[Floats, Sequence[int]], Covariance] = Unstructured
     axis: TimeAxis | None = None  # of a trajectory
     times: Floats = field(default_factory=lambda: np.empty(0))  # of its rows
     #: The relative size of each effect, where they can be traits in different units.
     spreads: Floats | None = None
+    other_slots: tuple[Slot, ...] = ()
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return (Slot(self.codes, self.design), *self.other_slots)
+
+    @property
+    def is_grouping(self) -> bool:
+        """Whether it splits the rows into groups whose effects are independent."""
+        return self.relationship is None and not self.other_slots
 
     @cached_property
     def sizes(self) -> Ints:
@@ -162,7 +187,7 @@ class RandomTerm:
         """Which effects each level does not have, as (levels, effects).
 
         An effect whose column is an indicator of some levels belongs to those alone, as that of
-        ``(0 + new|entry)`` does to the new entries of an augmented trial.
+        ``(0 + new|entry)`` does to the new theta of an augmented trial.
         """
         lacking = np.zeros((len(self.levels), len(self.effects)), bool)
         for effect, column in enumerate(self.design.T):
@@ -185,8 +210,7 @@ class RandomTerm:
     @property
     def df(self) -> int:
         """NLMIXED's degrees of freedom: the groups less the effects of each."""
-        is_process = self.axis is not None and isinstance(self.covariance, Process)
-        return max(self.n_informative - (1 if is_process else len(self.effects)), 1)
+        return max(self.n_informative - self.covariance.n_subject_effects, 1)
 
     @property
     def is_by_occasion(self) -> bool:
@@ -219,12 +243,12 @@ class RandomTerm:
         assert self.relationship is not None
         return self.relationship.times((np.arange(len(self.levels))[:, None] == levels) * 1.0)
 
-    def knots_with_rows(self, entries: Floats) -> Floats:
+    def knots_with_rows(self, theta: Floats) -> Floats:
         """The covariance of a level's whitened effects with its value at the time of each row."""
         covariance = self.covariance
-        if isinstance(covariance, CharacterProcess):
-            return covariance.cross(entries, covariance.knots, self.times)
-        return covariance.whitened(entries) @ covariance.whiten.T @ self.design.T
+        if isinstance(covariance, ContinuousCovariance):
+            return covariance.cross(theta, covariance.knots, self.times)
+        return covariance.whitened(theta) @ covariance.whiten.T @ self.design.T
 
     @cached_property
     def mean_diagonal(self) -> float:
@@ -239,7 +263,13 @@ class RandomTerm:
     def with_effects(self, order: Sequence[int], block_sizes: tuple[int, ...]) -> RandomTerm:
         """Some of the effects, in new blocks. Without all of them it is no trajectory."""
         effects = tuple(self.effects[i] for i in order)
-        term = replace(self, design=self.design[:, order], effects=effects, block_sizes=block_sizes)
+        term = replace(
+            self,
+            design=self.design[:, order],
+            effects=effects,
+            block_sizes=block_sizes,
+            other_slots=tuple(Slot(codes, design[:, order]) for codes, design in self.other_slots),
+        )
         if effects == self.effects:
             return term
         return replace(
@@ -251,10 +281,36 @@ class RandomTerm:
         return refines(self.codes, other.codes)
 
     @cached_property
-    def covariance(self) -> BlockCovariance:
-        process = self.axis.process() if self.axis else None
-        columns = self.design if self.spreads is None else self.design / self.spreads
-        return process or self.structure(columns, self.block_sizes)
+    def covariance(self) -> Covariance:
+        if self.axis and (process := self.axis.process()):
+            return process
+        columns = self.design
+        if self.other_slots:
+            columns = np.vstack([slot.design for slot in self.slots])
+        if self.spreads is not None:
+            columns = columns / self.spreads
+        return self.structure(columns, self.block_sizes)
+
+    @property
+    def factored_covariance(self) -> FactoredCovariance:
+        """The covariance, for the methods that integrate over its effects."""
+        if not isinstance(self.covariance, FactoredCovariance):
+            raise FormulaError(f"The covariance of {self.name!r} is for LinearMixed only.")
+        return self.covariance
+
+    def unbounded(self) -> RandomTerm:
+        """The same with a covariance whose variances may be negative."""
+        if not self.covariance.is_unstructured:
+            raise ValueError(
+                f"nobound=True does not go with the covariance of {self.name!r}: the variances of "
+                "a process such as ar1, sad or cp cannot be negative. It does go with us and rr."
+            )
+        return replace(self, structure=Unbounded)
+
+    @property
+    def level_parameters(self) -> ParameterBlock:
+        """Those of the covariance among its levels, of which most terms have none."""
+        return self.relationship.parameters if self.relationship else Relationship.parameters
 
     @cached_property
     def parameter_names(self) -> list[str]:
@@ -285,7 +341,8 @@ class RandomTerm:
         ends = np.cumsum(self.block_sizes)
         for start, stop in zip(ends - self.block_sizes, ends, strict=True):
             what = f"random effects of {self.name!r}"
-            require_independent(self.design[:, start:stop], self.effects[start:stop], what)
+            columns = np.vstack([slot.design[:, start:stop] for slot in self.slots])
+            require_independent(columns, self.effects[start:stop], what)
 
 
 def individual_term(terms: Sequence[RandomTerm]) -> RandomTerm | None:

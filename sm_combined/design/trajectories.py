@@ -11,15 +11,10 @@ import numpy as np
 import pandas as pd
 from numpy.polynomial import legendre
 
-from sm_combined.arrays import Floats, Ints
+from sm_combined.arrays import Floats
 from sm_combined.covariance.character import CharacterProcess
-from sm_combined.covariance.processes import (
-    Antedependence,
-    Autoregression,
-    Process,
-    Schedule,
-    rescaled,
-)
+from sm_combined.covariance.occasions import Antedependence, Autoregression
+from sm_combined.covariance.processes import Process, Schedule, rescaled
 from sm_combined.design.columns import Column, Labels, name_rows
 from sm_combined.design.formula import Structure
 from sm_combined.design.frame import Frame
@@ -84,11 +79,6 @@ class TimeAxis:
             degrees = range(1, self.structure.degree + 1)
             return ("Intercept", *(f"P{degree}({self.column})" for degree in degrees))
         return tuple(f"{self.column}[{label_key(label)}]" for label in self.labels)
-
-    @property
-    def lags(self) -> Ints:
-        """How many occasions each knot is from the next."""
-        return np.diff(Schedule.of(self.knots, self.schedule).recorded)
 
     def process(self) -> Process | None:
         """None where the effects have an unstructured covariance."""

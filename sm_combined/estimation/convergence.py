@@ -9,7 +9,7 @@ from sm_combined.design.columns import name_rows
 from sm_combined.design.design import Design
 from sm_combined.design.separation import name_cells
 from sm_combined.errors import listing
-from sm_combined.estimation.local import Peak
+from sm_combined.estimation.local import LocalMaximum
 from sm_combined.estimation.newton import Quadratic
 from sm_combined.estimation.problem import Problem, State
 from sm_combined.families.parameters import Role
@@ -106,7 +106,7 @@ def _submodel_at_its_end(problem: Problem, state: State) -> str | None:
     return None
 
 
-def diagnose(problem: Problem, peak: Peak, out_of_steps: bool) -> str | None:
+def diagnose(problem: Problem, peak: LocalMaximum, out_of_steps: bool) -> str | None:
     """Why this is not a maximum; None if it is one."""
     reason = _diagnose_finite(problem, peak, out_of_steps)
     if problem.separation is None:
@@ -121,7 +121,7 @@ def is_usable(problem: Problem, failure: str | None) -> bool:
     return problem.separation is not None and _NOR_THE_REST not in failure
 
 
-def _diagnose_finite(problem: Problem, peak: Peak, out_of_steps: bool) -> str | None:
+def _diagnose_finite(problem: Problem, peak: LocalMaximum, out_of_steps: bool) -> str | None:
     if (pure := _pure_groups(problem.design)) is not None:
         return pure
     state, names = peak.state, np.array(problem.coordinates.names)

@@ -1,9 +1,9 @@
 """The coordinates in which a fit moves, and their map to the parameters that are reported.
 
-A point holds coefficients of the orthonormal design, the family's shapes, and the entries of each
-covariance. A shape that can vanish is there as its square root, and a covariance as its Cholesky
-factor L. A shape covariate, such as log time, enters less its least-squares fit on the design. So a
-boundary is an ordinary stationary point, and neither units nor origins affect the path.
+A point holds the whitened fixed effects, the family's shapes, and the theta of each block of
+covariance parameters. A shape that can vanish is there as its square root. A shape covariate, such
+as log time, enters less its least-squares fit on the design. So a boundary is an ordinary
+stationary point, and neither units nor origins affect the path.
 """
 
 from __future__ import annotations
@@ -22,7 +22,9 @@ from sm_combined.likelihood.base import Setting
 
 
 @dataclass(frozen=True)
-class _Span:
+class Span:
+    """A random term, and the positions of its covariance's parameters."""
+
     term: RandomTerm
     at: slice
 
@@ -33,9 +35,9 @@ class Coordinates:
     def __init__(self, setting: Setting, covariate_fit: Floats) -> None:
         design = setting.design
         self._setting = setting
-        #: ``exog @ whiten`` is orthonormal.
+        #: Takes the whitened fixed effects to those of the user's columns.
         self.whiten = setting.whiten
-        #: The least-squares coefficients of the family's shape covariate on that.
+        #: The least-squares coefficients of the family's shape covariate, whitened.
         self.covariate_fit = covariate_fit
         self.fixed = slice(0, len(design.exog_names))
         self.parts = setting.layout.parts
@@ -44,11 +46,15 @@ class Coordinates:
         #: By role, of the shapes that are one number.
         self.position = {part.shape.role: part.at.start for part in parts if not part.submodel}
         self._linked = [(p.at, p.submodel.transform) for p in parts if p.submodel and p.is_linked]
-        self.spans = list(map(_Span, design.terms, setting.term_slices))
+        self.spans = list(map(Span, design.terms, setting.term_slices))
         self.names = [*design.exog_names, *(name for part in parts for name in part.names)]
         self.names += [name for term in design.terms for name in term.parameter_names]
+        for term in design.terms:
+            self.names += term.level_parameters.names(term.name, term.effects)
         self.size = len(self.names)
-        self.random = slice(setting.shape_slice.stop, self.size)
+        self.random = setting.covariance_slice
+        #: The covariances and the structures among levels that have parameters, with positions.
+        self.blocks = [(block, at) for block, at in setting.parameter_blocks if block.count]
 
         #: The shapes that can vanish. A point holds their square roots.
         self.is_squared: Bools = np.zeros(self.size, bool)
@@ -70,12 +76,18 @@ class Coordinates:
 
         #: The square roots of variances and of pivots: zero there is a boundary.
         self.is_root: Bools = self.is_squared.copy()
-        for span in self.spans:
-            covariance = span.term.covariance
-            self.is_root[span.at] = covariance.is_variance & covariance.is_bounded
-            self._least_scale[span.at] = covariance.step_scales(setting.unit)
+        for block, at in self.blocks:
+            self.is_root[at] = block.is_variance & block.is_bounded
+            self._least_scale[at] = block.step_scales(setting.unit)
         #: The reported parameters that can be zero and not negative.
         self.is_bounded: Bools = self.is_root & (self._lowest == 0)
+
+    def blank_point(self) -> Floats:
+        """A point with each block at its own start, and zeros elsewhere."""
+        point = np.zeros(self.size)
+        for block, at in self.blocks:
+            point[at] = block.start(self._setting.unit)
+        return point
 
     def mask(self, role: Role) -> Bools:
         """True at the positions of the shape with this role, unless it is on a link scale."""
@@ -100,7 +112,7 @@ class Coordinates:
         """The point with the shapes that are variances in place of their roots."""
         return np.where(self.is_squared, point**2 + self._lowest, point)
 
-    def squaring_slopes(self, point: Floats) -> Floats:
+    def squaring_derivatives(self, point: Floats) -> Floats:
         """The derivative of `squared`."""
         return np.where(self.is_squared, 2 * point, 1)
 
@@ -116,8 +128,8 @@ class Coordinates:
         params[self.fixed] = self.coefficients(point)
         for at, transform in self._linked:
             params[at] = transform @ point[at]
-        for span in self.spans:
-            params[span.at] = span.term.covariance.reported(point[span.at])
+        for block, at in self.blocks:
+            params[at] = block.reported(point[at])
         return params
 
     def jacobian(self, point: Floats, in_root: bool = True) -> Floats:
@@ -129,12 +141,12 @@ class Coordinates:
         for at, transform in self._linked:
             jacobian[at, at] = transform
         if in_root:
-            jacobian *= self.squaring_slopes(point)
-        for span in self.spans:
-            jacobian[span.at, span.at] = span.term.covariance.jacobian(point[span.at])
+            jacobian *= self.squaring_derivatives(point)
+        for block, at in self.blocks:
+            jacobian[at, at] = block.jacobian(point[at])
         return jacobian
 
-    def locate(self, params: Floats, smallest_pivot: float = 0.0) -> Floats | None:
+    def locate(self, params: Floats, least_deviation: float = 0.0) -> Floats | None:
         """The point with these reported parameters; None if they are out of range."""
         if not np.isfinite(params).all():
             return None
@@ -147,13 +159,11 @@ class Coordinates:
             point[self.fixed] = linalg.lu_solve(linalg.lu_factor(self.whiten), params[self.fixed])
         point[self.fixed] += self.power(point) * self.covariate_fit
         point[self.is_squared] = np.sqrt((params - self._lowest)[self.is_squared])
-        for span in self.spans:
-            entries = span.term.covariance.entries(
-                params[span.at], smallest_pivot * self._setting.unit
-            )
-            if entries is None:
+        for block, at in self.blocks:
+            theta = block.locate(params[at], least_deviation * self._setting.unit)
+            if theta is None:
                 return None
-            point[span.at] = entries
+            point[at] = theta
         return point
 
     def point_of(self, params: Floats, what: str) -> Floats:
@@ -171,16 +181,15 @@ class Coordinates:
     ) -> tuple[Floats, Floats]:
         """Turn a likelihood's scores and Hessian into those in the reported parameters."""
         inverse = np.linalg.inv(self.jacobian(point, in_root=False))
-        scores, hessian = inverse.T @ scores, hessian.copy()
-        for span in self.spans:
-            hessian[span.at, span.at] -= span.term.covariance.curvature(
-                point[span.at], scores[span.at].sum(axis=1)
-            )
+        scores = inverse.T @ scores
+        hessian = hessian.copy()
+        for block, at in self.blocks:
+            hessian[at, at] -= block.reported_hessian(point[at], scores[at].sum(axis=1))
         return scores, inverse.T @ hessian @ inverse
 
     def on_boundary(self, point: Floats) -> Bools:
         """The reported parameters that sit on the edge of their range."""
         flagged = self.is_squared & (point == 0)
-        for span in (span for span in self.spans if span.term.covariance.is_bounded):
-            flagged[span.at] = span.term.covariance.on_boundary(point[span.at])
+        for block, at in self.blocks:
+            flagged[at] = block.on_boundary(point[at])
         return flagged

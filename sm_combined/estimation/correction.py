@@ -26,7 +26,7 @@ def _would_move(problem: Problem, corrected: Problem, optimum: Optimum) -> bool:
     gradient = corrected.likelihood.gradient(state.evaluation.params, state.evaluation)
     if gradient is None:  # so far from normal that Laplace's maximum may be an artefact
         return True
-    gradient = gradient * coordinates.squaring_slopes(state.point)
+    gradient = gradient * coordinates.squaring_derivatives(state.point)
     tilted = State(state.point, 1, state.value, gradient, state.hessian, state.evaluation)
     moved = state.point + Quadratic(problem, tilted, optimum.free).step(1.0)[0]
     before, after = coordinates.reported(state.point), coordinates.reported(moved)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -14,15 +14,13 @@ from sm_combined.design.design import Design, Rows
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.convergence import infinite_coefficients, is_usable
 from sm_combined.estimation.coordinates import Coordinates
-from sm_combined.estimation.marginal_form import MarginalForm
 from sm_combined.estimation.plan import Plan, Request
 from sm_combined.estimation.points import accuracy_goal
+from sm_combined.estimation.posterior import Posterior
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.search import Optimum
-from sm_combined.estimation.working_effects import quasi_posterior
 from sm_combined.families.base import Family, Shapes
 from sm_combined.families.parameters import Role
-from sm_combined.likelihood.base import Posterior
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,9 @@ class Fit:
 
     @classmethod
     def of(cls, problem: Problem, optimum: Optimum) -> Fit:
-        point, coordinates = optimum.state.point, problem.coordinates
+        point = optimum.state.point
+        problem = problem.with_levels_at(point)
+        coordinates = problem.coordinates
         jacobian = coordinates.jacobian(point)
         cov_params = jacobian @ optimum.covariance @ jacobian.T
         cov_params = (cov_params + cov_params.T) / 2
@@ -117,13 +117,12 @@ class Fit:
     @cached_property
     def covariance_given_variances(self) -> Floats:
         """That of the point, had all but the fixed effects been known."""
-        whole, fixed = self.optimum.covariance, self.coordinates.fixed
+        whole = self.optimum.covariance
+        fixed = self.coordinates.fixed
         others = fixed.stop + np.flatnonzero(whole.diagonal()[fixed.stop :] > 0)
         scale = np.sqrt(whole.diagonal()[others])
-        between, within = (
-            whole[fixed, others] / scale,
-            whole[np.ix_(others, others)] / np.outer(scale, scale),
-        )
+        between = whole[fixed, others] / scale
+        within = whole[np.ix_(others, others)] / np.outer(scale, scale)
         found = np.zeros(whole.shape)
         found[fixed, fixed] = whole[fixed, fixed] - between @ np.linalg.pinv(within) @ between.T
         return found
@@ -189,10 +188,8 @@ class Fit:
 
         Related individuals are like the recorded ones, or ``in_base`` have a diagonal entry of 1.
         """
-        point, parts = (
-            self.point if point is None else point,
-            np.empty((len(rows.designs), rows.offset.size)),
-        )
+        point = self.point if point is None else point
+        parts = np.empty((len(rows.designs), rows.offset.size))
         for t, span in enumerate(self.coordinates.spans):
             covariance = span.term.covariance
             parts[t] = covariance.variances(rows.designs[t], point[span.at])
@@ -245,23 +242,19 @@ class Fit:
 
     @cached_property
     def posterior(self) -> Posterior:
-        self.require_normal_effects("predicted effects")
-        if self.problem.plan.is_by_moments:
-            self.require_maximum("predicted effects")
-            return quasi_posterior(self.problem, self.point)
-        return self.problem.likelihood.posterior(self.optimum.state.evaluation)
+        """The random effects given the data, at the estimate."""
+        return self.posterior_at(self.point)
 
-    def random_part(self, rows: Rows, terms: Iterable[int]) -> Floats:
+    def posterior_at(self, point: Floats) -> Posterior:
+        """The same at another point."""
+        self.require_normal_effects("predicted effects")
+        if self.plan.is_by_moments:
+            self.require_maximum("predicted effects")
+        return Posterior(self.problem, point, self.optimum.state.evaluation)
+
+    def random_part(self, rows: Rows, terms: Sequence[int]) -> Floats:
         """What these terms' effects, at their modes, add to each row's predictor."""
-        total, marginal = np.zeros(rows.offset.size), MarginalForm(self.problem, self.point, rows)
-        for t in terms:
-            span, modes = self.coordinates.spans[t], self.posterior.terms[t].modes
-            if marginal.is_needed(t):
-                total += marginal.modes(t)
-            elif self.point[span.at].any():  # without a variance, the modes are rounding
-                effects = modes @ span.term.covariance.whiten.T
-                total += np.einsum("ij,ij->i", rows.designs[t], effects[rows.codes[t]])
-        return total
+        return self.posterior.random_part(rows, terms) if terms else np.zeros(rows.offset.size)
 
     def conditional_part(self, rows: Rows) -> Floats:
         """The predictor with each group's effects at their modes."""

@@ -11,12 +11,38 @@ from sm_combined.estimation.newton import Effort, Halt, Quadratic, climb
 from sm_combined.estimation.points import choose_points, first_points, is_costly, is_large
 from sm_combined.estimation.problem import Problem, State
 
-# A short rule can flatter a large variance, so the points are reviewed this often.
+# A short rule can flatter a large variance, so the points are reviewed after so many steps, if some
+# coordinate has moved so far.
 _STEPS_PER_REVIEW = 15
+_MOVE_PER_REVIEW = 0.02
+
+# Tolerances are Newton decrements: squared distances from the maximum, in standard errors.
+# Those errors shrink with the data, so a tolerance for each row is a fixed accuracy of estimates.
+_TOLERANCE_PER_ROW = 1e-13
+_FEWEST_ROWS = 100
+_LOOSEST_TOLERANCE = 1e-7
+_TOLERANCE_FOR_HEIGHT = 1e-8
+_TOLERANCE_IF_ADJUSTED = 1e-9  # that gradient comes in part from differences
+# A large problem is approached by Laplace's method, and if need be by a rule of middling length.
+_TOLERANCE_BY_LAPLACE = 1.0
+_TOLERANCE_BY_MIDDLING_RULE = 1e-4
+_MIDDLING_POINTS = 5
+_LAST_ROUGH_STEP = 0.1  # a trust radius
+
+# A coordinate is as good as zero below this share of a long step, if zeroing it would also change
+# the log-likelihood by less than the second.
+_SMALL_SHARE = 2e-2
+_NEGLIGIBLE_CHANGE = 1e-7
+_SAME_HEIGHT = 1e-6
+
+# An exact Hessian costs a gradient for each parameter, and a trajectory can have dozens. So a
+# search on average information gets this many steps for each before it turns to exact ones.
+_GUIDED_STEPS_PER_PARAMETER = 4
+_MOST_GUIDED_STEPS = 150
 
 
 @dataclass(frozen=True)
-class Peak:
+class LocalMaximum:
     """Where a climb ended. Coordinates on a boundary are no longer ``free``."""
 
     state: State
@@ -26,42 +52,50 @@ class Peak:
 
 
 def _vanishing(problem: Problem, state: State, free: Bools) -> Bools:
-    """The roots that are as good as zero, and the entries that go with them."""
-    coordinates, point = problem.coordinates, state.point
-    small = abs(point) < 2e-2 * coordinates.scale(0 * point)
-    negligible = free & small & (point**2 * abs(state.hessian.diagonal()) < 1e-7)
+    """The roots that are as good as zero, and the coordinates that go with them."""
+    coordinates = problem.coordinates
+    point = state.point
+    is_small = abs(point) < _SMALL_SHARE * coordinates.scale(np.zeros(point.size))
+    is_flat = point**2 * abs(state.hessian.diagonal()) < _NEGLIGIBLE_CHANGE
+    negligible = free & is_small & is_flat
     vanishing = negligible & coordinates.is_root
-    for span in (span for span in coordinates.spans if span.term.covariance.is_bounded):
-        zero = (vanishing | (point == 0))[span.at]
-        vanishing[span.at] |= free[span.at] & span.term.covariance.idle(zero, negligible[span.at])
+    for block, at in coordinates.blocks:
+        is_zero = (vanishing | (point == 0))[at]
+        vanishing[at] |= free[at] & block.held_with(is_zero, negligible[at])
     return vanishing
 
 
 def _settle(problem: Problem, state: State, free: Bools) -> tuple[State, Bools] | None:
-    """The same peak with its vanishing coordinates at zero; None if it has none."""
+    """The same maximum with its vanishing coordinates at zero; None if it has none."""
     vanishing = _vanishing(problem, state, free)
     if not vanishing.any():
         return None
     edge = problem.state(np.where(vanishing, 0, state.point), state.points, state, state.is_exact)
-    is_level = edge.value >= state.value - 1e-6 - problem.rounding_error
-    return (edge, free & ~vanishing) if is_level else None
+    is_as_high = edge.value >= state.value - _SAME_HEIGHT - problem.rounding_error
+    return (edge, free & ~vanishing) if is_as_high else None
 
 
 def _saturated(problem: Problem, state: State) -> Bools:
     """The coordinates whose optimum is a limit, which they have as good as reached."""
     found = np.zeros(state.point.size, bool)
-    for span in problem.coordinates.spans:
-        found[span.at] = span.term.covariance.saturated(state.point[span.at])
+    for block, at in problem.coordinates.blocks:
+        found[at] = block.saturated(state.point[at])
     return found
 
 
-def _patience(problem: Problem) -> int:
-    """The steps to take on a guide, before turning to exact Hessians.
+def _guided_steps(problem: Problem) -> int:
+    """The steps to take on a guide, before turning to exact Hessians."""
+    if not problem.family.is_linear:
+        return 0
+    count = sum(term.covariance.count for term in problem.design.terms if term.axis)
+    return min(_GUIDED_STEPS_PER_PARAMETER * count, _MOST_GUIDED_STEPS)
 
-    Those cost a gradient for each parameter, and a trajectory can have dozens.
-    """
-    count = sum(len(term.parameter_names) for term in problem.design.terms if term.axis)
-    return min(4 * count, 150) if problem.family.is_linear else 0
+
+def _tolerance(problem: Problem, height_only: bool) -> float:
+    tolerance = min(_TOLERANCE_PER_ROW * max(problem.n_rows, _FEWEST_ROWS), _LOOSEST_TOLERANCE)
+    if height_only:
+        tolerance = _TOLERANCE_FOR_HEIGHT
+    return max(tolerance, _TOLERANCE_IF_ADJUSTED) if problem.plan.is_adjusted else tolerance
 
 
 def local_maximum(
@@ -71,48 +105,54 @@ def local_maximum(
     effort: Effort,
     halt: Halt = lambda state: False,
     points: int | None = None,
-    scouting: bool = False,
+    height_only: bool = False,
     near: State | None = None,
-) -> Peak:
+) -> LocalMaximum:
     """Maximise over the ``free`` coordinates, giving up as soon as ``halt`` says so.
 
-    A ``scouting`` climb wants only the height, so it stops sooner and needs no exact Hessian.
+    With ``height_only`` the climb stops sooner and needs no exact Hessian.
     """
-    # Standard errors shrink with the data, so this is a fixed accuracy of the estimates.
-    tolerance = 1e-8 if scouting else min(1e-13 * max(problem.n_rows, 100), 1e-7)
-    if problem.plan.is_adjusted:  # its gradient comes in part from differences
-        tolerance = max(tolerance, 1e-9)
+    tolerance = _tolerance(problem, height_only)
     state = problem.state(start, points or first_points(problem), near)
     can_add_points = problem.likelihood.dimensions and problem.plan.points != 1
-    # A rough stage uses fewer points than are needed, and so a loose tolerance.
-    rough = 1.0 if points is None and can_add_points and is_large(problem) else 0.0
-    reviewed_at, error = None, np.nan
+    rough_tolerance = None  # of a stage with fewer points than are needed
+    if points is None and can_add_points and is_large(problem):
+        rough_tolerance = _TOLERANCE_BY_LAPLACE
+    reviewed_at = None
+    error = np.nan
     while state.value > -np.inf:
         stretch = Effort(min(_STEPS_PER_REVIEW, effort.allowed - effort.taken))
-        state = climb(problem, state, free, rough or tolerance, stretch, halt)
+        state = climb(problem, state, free, rough_tolerance or tolerance, stretch, halt)
         effort.taken += stretch.taken
-        paused = stretch.taken == _STEPS_PER_REVIEW
+        is_paused = stretch.taken == _STEPS_PER_REVIEW
         if halt(state):
-            return Peak(state, free, error, halted=True)
-        point, needed = state.point, state.points
-        if reviewed_at is None or abs(point - reviewed_at).max() > 0.02:
+            return LocalMaximum(state, free, error, halted=True)
+        point = state.point
+        needed = state.points
+        if reviewed_at is None or abs(point - reviewed_at).max() > _MOVE_PER_REVIEW:
             needed, error = choose_points(problem, point, state.evaluation, state.points)
             reviewed_at = point
-        if rough and is_costly(problem, needed) and needed > 5 > state.points:
-            state, reviewed_at, rough = problem.state(point, 5, state), None, 1e-4
-        elif needed > state.points or rough:
-            if rough and not paused and effort.taken < effort.allowed and free.any():
+
+        is_far_short = needed > _MIDDLING_POINTS > state.points
+        if rough_tolerance and is_far_short and is_costly(problem, needed):
+            state = problem.state(point, _MIDDLING_POINTS, state)
+            reviewed_at = None
+            rough_tolerance = _TOLERANCE_BY_MIDDLING_RULE
+        elif needed > state.points or rough_tolerance:
+            if rough_tolerance and not is_paused and effort.taken < effort.allowed and free.any():
                 model = Quadratic(problem, state, free)
-                point = point + model.is_concave * model.step(0.1)[0]
-            state, rough = problem.state(point, needed, state), 0.0
-        elif not paused and (edge := _settle(problem, state, free)) is not None:
+                if model.is_concave:  # this step is free, as the point is evaluated anyway
+                    point = point + model.step(_LAST_ROUGH_STEP)[0]
+            state = problem.state(point, needed, state)
+            rough_tolerance = None
+        elif not is_paused and (edge := _settle(problem, state, free)) is not None:
             state, free = edge
-        elif not paused and (limits := free & _saturated(problem, state)).any():
+        elif not is_paused and (limits := free & _saturated(problem, state)).any():
             free = free & ~limits
-        elif paused and effort.taken < _patience(problem):
+        elif is_paused and effort.taken < _guided_steps(problem):
             continue
-        elif not state.is_exact and (paused or not scouting):
+        elif not state.is_exact and (is_paused or not height_only):
             state = problem.state(point, state.points, state, exact=True)
-        elif not paused:
+        elif not is_paused:
             break
-    return Peak(state, free, error)
+    return LocalMaximum(state, free, error)

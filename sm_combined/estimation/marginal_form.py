@@ -1,26 +1,24 @@
 """Predictions for rows through V, where the effects of Henderson's equations cannot give them.
 
-That is so for a term in the residual covariance, and for a character process between its knots. A
+That is so for a term in the residual covariance, and for a process between its knots. A
 quantity whose covariance with the fitted rows is c has the prediction ``c' V^-1 e``, and given the
 data and the parameters it loses ``c' V^-1 c`` of its variance.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
 from sm_combined.arrays import Floats
-from sm_combined.covariance.character import CharacterProcess
+from sm_combined.covariance.base import ContinuousCovariance
 from sm_combined.design.design import Rows
 from sm_combined.estimation.problem import Problem
 from sm_combined.families.parameters import Role
 from sm_combined.likelihood.correlated import CorrelatedEquations
-from sm_combined.likelihood.gaussian import GaussianLikelihood
 from sm_combined.likelihood.henderson import Equations
 
 _MOST_PAIRS = 4 * 10**6  # of a new row and a fitted one, at a time
@@ -33,42 +31,38 @@ class MarginalForm:
     problem: Problem
     point: Floats
     rows: Rows
+    equations: Callable[[], Equations]  # which are made only if they are needed
 
     def is_needed(self, position: int) -> bool:
         """Whether this term's predicted effects fall short of predicting the rows."""
         covariance = self.problem.design.terms[position].covariance
         return covariance.is_off_knots(self.rows.designs[position])
 
-    @cached_property
-    def _equations(self) -> Equations:
-        likelihood = self.problem.likelihood
-        assert isinstance(likelihood, GaussianLikelihood)
-        equations = likelihood.equations(self.problem.coordinates.squared(self.point))
-        assert equations is not None
-        return equations
-
     def _chunks(self, width: int) -> Iterator[slice]:
         size = max(_MOST_PAIRS // width, 1)
         return (slice(at, at + size) for at in range(0, max(self.rows.offset.size, 1), size))
 
-    def _entries(self, position: int) -> Floats:
+    def _theta(self, position: int) -> Floats:
         return self.point[self.problem.setting.term_slices[position]]
 
     def _with_fitted(self, position: int, at: slice) -> sparse.coo_array:
         """c, for one term in some of the rows."""
-        term, entries = self.problem.design.terms[position], self._entries(position)
-        design, codes = self.rows.designs[position][at], self.rows.codes[position][at]
-        covariance, count = term.covariance, term.codes.size
-        places, shape = (term.codes, np.arange(count)), (len(term.levels), count)
-        members = sparse.csr_array((np.ones(count), places), shape)
+        term = self.problem.design.terms[position]
+        theta = self._theta(position)
+        design = self.rows.designs[position][at]
+        codes = self.rows.codes[position][at]
+        covariance = term.covariance
+        count = term.codes.size
+        places = term.codes, np.arange(count)
+        members = sparse.csr_array((np.ones(count), places), (len(term.levels), count))
         pairs = sparse.coo_array(
             term.kinship(codes).T @ members if term.relationship else members[codes]
         )
-        if isinstance(covariance, CharacterProcess):
+        if isinstance(covariance, ContinuousCovariance):
             times = np.append(term.times, design @ covariance.knots)
-            pairs.data *= covariance.between(times, count + pairs.row, pairs.col).matrix(entries)
+            pairs.data *= covariance.between(times, count + pairs.row, pairs.col).whitened(theta)
         else:
-            z = design @ covariance.whiten @ covariance.whitened(entries)
+            z = design @ covariance.whiten @ covariance.whitened(theta)
             pairs.data *= (z @ (term.design @ covariance.whiten).T)[pairs.row, pairs.col]
         return pairs
 
@@ -80,30 +74,31 @@ class MarginalForm:
         )
 
     def modes(self, position: int) -> Floats:
-        """The predicted part of a character process in each row."""
-        return self._predict(position, self._equations.of_errors.scaled)
+        """The predicted part of a process in each row."""
+        return self._predict(position, self.equations().of_residuals.scaled)
 
-    def moves(self, position: int) -> Floats:
+    def mode_derivatives(self, position: int) -> Floats:
         """The derivatives of `modes` in the fixed effects' coordinates, as (rows, effects)."""
-        return self._predict(position, -self._equations.of_design.scaled.T)
+        return self._predict(position, -self.equations().of_design.scaled.T)
 
     def variances(self, positions: Sequence[int]) -> Floats:
         """Of these terms' part in each row, given the data and the parameters."""
-        found, terms = np.zeros(self.rows.offset.size), self.problem.design.terms
+        found = np.zeros(self.rows.offset.size)
+        terms = self.problem.design.terms
         for t in positions:
             own = terms[t].own_kinship[self.rows.codes[t]]
-            found += own * terms[t].covariance.variances(self.rows.designs[t], self._entries(t))
-        for at in self._chunks(max(self.problem.n_rows, self._equations.system.size)):
+            found += own * terms[t].covariance.variances(self.rows.designs[t], self._theta(t))
+        for at in self._chunks(max(self.problem.n_rows, self.equations().system.size)):
             c = np.sum([self._with_fitted(t, at).toarray() for t in positions], axis=0)
-            found[at] -= np.einsum("ij,ij->i", self._equations.solve(c).scaled, c)
+            found[at] -= np.einsum("ij,ij->i", self.equations().solve(c).scaled, c)
         return found.clip(0)
 
     def leaving_out_each_row(self) -> tuple[Floats, Floats]:
         """The mean and variance of each fitted row's predictor, given the other rows alone."""
-        equations, problem = self._equations, self.problem
+        equations = self.equations()
+        problem = self.problem
         assert isinstance(equations, CorrelatedEquations)
         variances = 1 / equations.precision[equations.absorption.layout.diagonal]
-        means = problem.design.response.recorded - variances * equations.of_errors.scaled
-        return means, (variances - problem.coordinates.shape_value(self.point, Role.RESIDUAL)).clip(
-            0
-        )
+        means = problem.design.response.recorded - variances * equations.of_residuals.scaled
+        independent = problem.coordinates.shape_value(self.point, Role.RESIDUAL)
+        return means, (variances - independent).clip(0)

@@ -18,7 +18,7 @@ from sm_combined.families.parameters import Role
 from sm_combined.likelihood.absorbed import absorbed_terms
 from sm_combined.likelihood.base import Setting
 from sm_combined.likelihood.nested import nesting
-from sm_combined.likelihood.system import cell_sums
+from sm_combined.solvers.cells import cell_sums
 
 #: GLIMMIX's names: restricted or maximum, and expanded about the subjects' effects or about zero.
 PSEUDO_METHODS = ("rspl", "mspl", "rmpl", "mmpl")
@@ -151,7 +151,7 @@ def choose_plan(setting: Setting, request: Request) -> Plan:
         )
 
     terms = design.terms
-    if len(terms) <= 1 and not any(term.relationship for term in terms):
+    if len(terms) <= 1 and all(term.is_grouping for term in terms):
         solver = Solver.BY_GROUP
     else:
         solver = Solver.SPARSE_CHOLESKY if nesting(terms) is None else Solver.NESTED
@@ -254,10 +254,10 @@ def _fixed_between(setting: Setting, term: RandomTerm) -> float:
     It is the trace of the product of the two projections: a column that is constant within levels
     counts as 1, and one that is balanced within them as 0.
     """
-    n_rows, n_levels = term.codes.size, len(term.levels)
+    n_rows = term.codes.size
+    n_levels = len(term.levels)
     z = np.dot(term.covariance.whiten.T, term.design.T)  # (effects, rows)
-    sums = cell_sums(term.codes, n_levels, setting.design.exog.T, z)
-    sums = np.tensordot(setting.whiten.T, sums, 1)  # (coefficients, levels, effects)
+    sums = cell_sums(term.codes, n_levels, setting.fixed.columns, z)  # (columns, levels, effects)
     squares = cell_sums(term.codes, n_levels, np.ones((1, n_rows)), z**2)[0]
     shares = (sums**2).sum(axis=0) / np.maximum(squares, 1e-300) / n_rows
     return float(shares.sum(axis=0).max())

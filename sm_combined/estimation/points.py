@@ -14,8 +14,10 @@ from sm_combined.likelihood.base import Evaluation
 
 _LADDER = (3, 5, 7, 9, 11, 15, 21, 31, 45, 67, 101, 151, 225, 341, 511, 767, 1151, 1727, 2591)
 _NLMIXED_LADDER = (1, 3, 5, 7, 9, 11, 21, 31)
-# Costs are rows times nodes. Below the first, the overhead of a call is most of its time.
-_CHEAP, _SENSIBLE = 3e4, 1e8
+# Costs are rows times nodes. Below this, the overhead of a call is most of its time.
+_CHEAP = 3e4
+# "auto" spends no more than the first on an evaluation, a few seconds, or the second for each row.
+_SENSIBLE = 1e8
 _MOST_NODES = 2e4
 
 
@@ -55,12 +57,12 @@ def nlmixed_points(problem: Problem, point: Floats) -> int:
 
 def _cost(problem: Problem, points: int) -> float:
     likelihood = problem.likelihood
-    return problem.n_rows * float(points) ** likelihood.dimensions * likelihood.dearness
+    return problem.n_rows * float(points) ** likelihood.dimensions * likelihood.relative_cost
 
 
 def _ladder(problem: Problem, slack: float = 1.0) -> list[int]:
-    dimensions, limit = problem.likelihood.dimensions, np.inf
-    if problem.plan.request.method == "auto" and dimensions > 1:
+    limit = np.inf
+    if problem.plan.request.method == "auto" and problem.likelihood.dimensions > 1:
         limit = slack * min(_SENSIBLE, _MOST_NODES * problem.n_rows)
     return [n for n in _LADDER if fits_in_memory(problem, n) and _cost(problem, n) <= limit]
 
@@ -75,9 +77,7 @@ def is_large(problem: Problem) -> bool:
     return _cost(problem, 5) > _CHEAP
 
 
-def first_points(
-    problem: Problem,
-) -> int:
+def first_points(problem: Problem) -> int:
     """The number of points with which to set out."""
     if not problem.likelihood.dimensions or is_large(problem):
         return 1
@@ -98,7 +98,8 @@ def choose_points(
     if not point[problem.coordinates.random].any():
         return Choice(max(known, 1), 0.0)
     # A rung that only checks another needs no derivatives, so it may be dearer.
-    ladder, affordable = _ladder(problem, slack=4.0), _ladder(problem)
+    ladder = _ladder(problem, slack=4.0)
+    affordable = _ladder(problem)
     if len(ladder) < 2 or not affordable:
         return Choice(max(affordable, default=1), np.inf)
     rungs = [n for n in ladder if n >= min(known, ladder[-2], affordable[-1])]

@@ -5,15 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 
 from sm_combined.arrays import Bools, Floats
-from sm_combined.covariance.unbounded import UnboundedCovariance
 from sm_combined.design.design import Design
 from sm_combined.design.separation import Separation, find_separation
 from sm_combined.errors import DataError
 from sm_combined.estimation.coordinates import Coordinates
+from sm_combined.estimation.penalty import Penalty
 from sm_combined.estimation.plan import Integrator, Plan, Request, Solver, choose_plan
 from sm_combined.families.base import Family
 from sm_combined.families.parameters import Role
@@ -21,13 +22,17 @@ from sm_combined.likelihood.absorbed import Absorption, absorbed_terms
 from sm_combined.likelihood.adjustment import Adjustment, CoxReid
 from sm_combined.likelihood.base import Detail, Evaluation, Likelihood, Setting
 from sm_combined.likelihood.correlated import CorrelatedResiduals
-from sm_combined.likelihood.gaussian import EstimatedResiduals, PseudoResiduals
+from sm_combined.likelihood.gaussian import EstimatedResiduals, GaussianLikelihood, PseudoResiduals
 from sm_combined.likelihood.grouped import GroupedLikelihood
+from sm_combined.likelihood.henderson import Equations
 from sm_combined.likelihood.laplace import SparseLaplace
 from sm_combined.likelihood.nested import NestedQuadrature, nesting
 from sm_combined.likelihood.propagation import Propagation
-from sm_combined.likelihood.system import MixedSystem
 from sm_combined.linalg.whitening import invert_triangular
+from sm_combined.solvers.fixed import DenseFixedEffects
+from sm_combined.solvers.system import MixedSystem
+
+_Built = TypeVar("_Built")
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,12 @@ class State:
     hessian: Floats
     evaluation: Evaluation  # of the plain likelihood
     adjustment: Adjustment | None = None
+
+    @classmethod
+    def nowhere(cls, point: Floats, points: int, evaluation: Evaluation) -> State:
+        """At a point where there is no likelihood."""
+        zeros = np.zeros(point.size)
+        return cls(point, points, -np.inf, zeros, np.diag(zeros), evaluation)
 
     @property
     def is_exact(self) -> bool:
@@ -74,8 +85,10 @@ class Problem:
     expansion: Floats | None = None
     #: Coordinates that stay where a search starts.
     held: Bools | None = None
-    #: The likelihoods of this setting that have been built.
-    _engines: dict[Hashable, Likelihood] = field(default_factory=dict)
+    #: What a profile takes off the log-likelihood.
+    penalty: Penalty | None = None
+    #: The coordinates and the likelihoods that have been built for this setting.
+    _built: dict[Hashable, Any] = field(default_factory=dict)
 
     @classmethod
     def of(
@@ -88,12 +101,10 @@ class Problem:
         if separation is not None:
             whiten = whiten @ separation.rotation
             n_finite -= separation.count
+        fixed = DenseFixedEffects(design.exog, whiten)
         covariate = family.shape_covariate(design.response)
-        covariate_fit = np.zeros(len(whiten))
-        if covariate is not None:
-            covariate_fit = covariate @ design.exog @ whiten / len(design.index)
-        centre = design.exog @ (whiten @ covariate_fit)
-        setting = Setting(family, design, whiten, centre, 1.0, n_finite)
+        covariate_fit = np.zeros(fixed.size) if covariate is None else fixed.project(covariate)
+        setting = Setting(family, design, fixed, fixed.times(covariate_fit), 1.0, n_finite)
         if family.is_linear:
             setting = replace(setting, unit=_residual_deviation(setting))
         has_residual = family.shape(Role.RESIDUAL) is not None
@@ -108,16 +119,17 @@ class Problem:
 
     def under(self, request: Request) -> Problem:
         """The same model as this request would have it fitted."""
-        plan, setting = choose_plan(self.setting, request), self.setting
+        plan = choose_plan(self.setting, request)
+        setting = self.setting
         if plan == self.plan:
             return self
         if plan.request.residual_scale and not setting.family.scaled:
             setting = replace(setting, family=replace(setting.family, scaled=True))
         if plan.request.nobound and not self.plan.request.nobound:
-            terms = (replace(term, structure=UnboundedCovariance) for term in self.design.terms)
+            terms = (term.unbounded() for term in self.design.terms)
             setting = replace(setting, design=replace(self.design, terms=tuple(terms)))
-        engines = self._engines if setting is self.setting else {}
-        return replace(self, setting=setting, plan=plan, _engines=engines)
+        built = self._built if setting is self.setting else {}
+        return replace(self, setting=setting, plan=plan, _built=built)
 
     def with_points(self, points: int) -> Problem:
         """The same with a fixed number of points, if it is integrated by quadrature."""
@@ -129,10 +141,23 @@ class Problem:
         """The same with these coordinates held too."""
         return replace(self, held=held if self.held is None else held | self.held)
 
+    def penalised(self, penalty: Penalty) -> Problem:
+        """The same, less a penalty."""
+        return replace(self, penalty=penalty)
+
+    def with_levels_at(self, point: Floats) -> Problem:
+        """The same, with terms whose own relationships are those at this point."""
+        if not any(term.level_parameters.count for term in self.design.terms):
+            return self
+        pairs = zip(self.design.terms, self.setting.relationships(point), strict=True)
+        terms = tuple(replace(term, relationship=relationship) for term, relationship in pairs)
+        setting = replace(self.setting, design=replace(self.design, terms=terms))
+        return replace(self, setting=setting, _built={})
+
     def with_lowest_overdispersion(self, lowest: float) -> Problem:
         """The same with another bound on the overdispersion."""
         setting = replace(self.setting, lowest_overdispersion=lowest)
-        return replace(self, setting=setting, _engines={})
+        return replace(self, setting=setting, _built={})
 
     def linearised(self, eta: Floats, is_bounded: bool = False) -> Problem:
         """The pseudo-likelihood about this predictor.
@@ -166,7 +191,7 @@ class Problem:
 
     @cached_property
     def coordinates(self) -> Coordinates:
-        return Coordinates(self.setting, self.covariate_fit)
+        return self._once("coordinates", lambda: Coordinates(self.setting, self.covariate_fit))
 
     @cached_property
     def finite(self) -> Bools:
@@ -183,7 +208,7 @@ class Problem:
 
     def project(self, values: Floats) -> Floats:
         """The least-squares coefficients of these values on the orthonormal design."""
-        return values @ self.design.exog @ self.setting.whiten / self.n_rows
+        return self.setting.fixed.project(values)
 
     @cached_property
     def level(self) -> Floats:
@@ -197,19 +222,23 @@ class Problem:
 
     def predictor(self, coefficients: Floats) -> Floats:
         """The orthonormal design times these coefficients."""
-        return self.design.exog @ (self.setting.whiten @ coefficients)
+        return self.setting.fixed.times(coefficients)
 
     @cached_property
     def likelihood(self) -> Likelihood:
         """The engine that the plan names, without any adjustment."""
         plan = self.plan
         key = (plan.solver, plan.is_propagation, plan.is_linear, plan.is_reml)
-        if key not in self._engines:
-            self._engines[key] = self._engine()
-        return self._engines[key]
+        return self._once(key, self._engine)
+
+    def _once(self, key: Hashable, build: Callable[[], _Built]) -> _Built:
+        if key not in self._built:
+            self._built[key] = build()
+        return self._built[key]
 
     def _engine(self) -> Likelihood:
-        plan, setting = self.plan, self.setting
+        plan = self.plan
+        setting = self.setting
         if plan.is_by_moments:
             raise NotImplementedError("A fit by moments has no likelihood. Build the model afresh.")
         if plan.is_pseudo:
@@ -233,7 +262,22 @@ class Problem:
     @cached_property
     def _cox_reid(self) -> CoxReid:
         ordinary = ~self.separation.rows if self.separation else np.ones(self.n_rows, bool)
-        return CoxReid(self.likelihood, self.system(), self.setting.n_finite, ordinary)
+        return self._once(
+            ("adjustment", self.likelihood),
+            lambda: CoxReid(self.likelihood, self.system(), self.setting.n_finite, ordinary),
+        )
+
+    @property
+    def linear_likelihood(self) -> GaussianLikelihood:
+        """The `likelihood` of a linear or linearised model."""
+        assert isinstance(self.likelihood, GaussianLikelihood)
+        return self.likelihood
+
+    def equations(self, point: Floats) -> Equations:
+        """Henderson's equations of such a model, at a point where it has a likelihood."""
+        equations = self.linear_likelihood.equations(self.coordinates.squared(point))
+        assert equations is not None
+        return equations
 
     def values(self, point: Floats, points: int, near: Evaluation | None = None) -> Evaluation:
         """The plain log-likelihood, without derivatives."""
@@ -243,41 +287,49 @@ class Problem:
         self, point: Floats, points: int, near: State | None = None, exact: bool = False
     ) -> State:
         """The log-likelihood with its gradient and a Hessian, which may be ``exact`` unasked."""
-        params, detail = self.coordinates.squared(point), Detail.EXACT if exact else Detail.GUIDE
-        if near is not None and _serves(near, point, points, detail):
+        if near is not None and _serves(near, point, points, exact):
             evaluation = near.evaluation
         else:
+            params = self.coordinates.squared(point)
+            detail = Detail.EXACT if exact else Detail.GUIDE
             evaluation = self.likelihood.evaluate(
                 params, points, detail, near.evaluation if near else None
             )
-        nowhere = State(
-            point, points, -np.inf, np.zeros(point.size), np.diag(0 * point), evaluation
-        )
         value = evaluation.value
         if value == -np.inf:
-            return nowhere
+            return State.nowhere(point, points, evaluation)
         gradient = evaluation.scores.sum(axis=1)
         hessian = evaluation.hessian
+
         adjustment = None
         if self.plan.is_adjusted:
             earlier = near.adjustment if near is not None else None
             is_current = near is not None and evaluation is near.evaluation
             adjustment = self._cox_reid.evaluate(evaluation, points, exact, earlier, is_current)
             if adjustment is None:
-                return nowhere
+                return State.nowhere(point, points, evaluation)
             value += adjustment.value
             gradient = gradient + adjustment.gradient
             hessian = hessian + adjustment.hessian
-        slopes = self.coordinates.squaring_slopes(point)
-        hessian = hessian * slopes * slopes[:, None]
+
+        chain = self.coordinates.squaring_derivatives(point)
+        hessian = hessian * chain * chain[:, None]
         hessian += np.diag(2 * gradient * self.coordinates.is_squared)
-        return State(point, points, value, gradient * slopes, hessian, evaluation, adjustment)
+        gradient = gradient * chain
+
+        if self.penalty is not None:
+            if (penalty := self.penalty.at(point, self.coordinates)) is None:
+                return State.nowhere(point, points, evaluation)
+            value -= penalty[0]
+            gradient -= penalty[1]
+            hessian -= penalty[2]
+        return State(point, points, value, gradient, hessian, evaluation, adjustment)
 
 
 def _residual_deviation(setting: Setting) -> float:
     """Of measurements about their least-squares fit, which is the unit of a linear model."""
     design = setting.design
-    deviation = float(np.sqrt(np.mean(setting.errors**2)))
+    deviation = float(np.sqrt(np.mean(setting.least_squares_residuals**2)))
     if deviation <= 1e-13 * abs(design.response.recorded).max():  # no more than rounding
         raise DataError(
             f"The fixed effects fit {design.response_name!r} exactly, so there is no variance to "
@@ -286,8 +338,10 @@ def _residual_deviation(setting: Setting) -> float:
     return deviation
 
 
-def _serves(state: State, point: Floats, points: int, detail: Detail) -> bool:
+def _serves(state: State, point: Floats, points: int, exact: bool) -> bool:
     """Whether an adjusted state's plain evaluation is already the one that is wanted."""
-    if state.adjustment is None or state.points != points or state.evaluation.detail < detail:
+    if state.adjustment is None or state.points != points:
+        return False
+    if exact and state.evaluation.detail < Detail.EXACT:
         return False
     return np.array_equal(state.point, point)

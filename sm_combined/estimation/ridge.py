@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from sm_combined.arrays import Bools, Floats
-from sm_combined.estimation.local import Peak, local_maximum
+from sm_combined.estimation.local import LocalMaximum, local_maximum
 from sm_combined.estimation.newton import Effort, Halt, Quadratic
 from sm_combined.estimation.points import accuracy_goal
 from sm_combined.estimation.problem import Problem, State
@@ -60,11 +60,11 @@ def _slide(problem: Problem, point: Floats, k: float) -> Floats:
     return moved
 
 
-def _unresolved(peak: Peak) -> bool:
+def _unresolved(peak: LocalMaximum) -> bool:
     return peak.integration_error > 3 * accuracy_goal(peak.state.value)
 
 
-def _walk(problem: Problem, start: Floats, free: Bools, best: float) -> Iterator[Peak]:
+def _walk(problem: Problem, start: Floats, free: Bools, best: float) -> Iterator[LocalMaximum]:
     """The best point at each gamma variance, for as long as ``best`` may yet be beaten."""
     coordinates = problem.coordinates
     position, random = coordinates.position[Role.OVERDISPERSION], coordinates.random
@@ -93,7 +93,7 @@ def _walk(problem: Problem, start: Floats, free: Bools, best: float) -> Iterator
         start, points, free = peak.state.point, peak.state.points, peak.free
 
 
-def _far_from_limit(problem: Problem, peak: Peak) -> bool:
+def _far_from_limit(problem: Problem, peak: LocalMaximum) -> bool:
     """Whether the sample is large, and k / (1 + k) is ten standard errors short of one."""
     position = problem.coordinates.position[Role.OVERDISPERSION]
     model = Quadratic(problem, peak.state, peak.free)
@@ -103,7 +103,7 @@ def _far_from_limit(problem: Problem, peak: Peak) -> bool:
     return 1 + root**2 > 20 * root * np.sqrt(model.covariance()[position, position])
 
 
-def _rise(problem: Problem, peak: Peak) -> float:
+def _rise(problem: Problem, peak: LocalMaximum) -> float:
     """The slope of the ridge in log k."""
     position = problem.coordinates.position[Role.OVERDISPERSION]
     return float(peak.state.gradient[position] * peak.state.point[position] / 2)
@@ -135,7 +135,7 @@ def runaway(problem: Problem) -> Halt:
     return lambda state: on_the_ridge(state) or is_lost(state)
 
 
-def search_ridge(problem: Problem, peak: Peak, start: Floats) -> tuple[Peak, bool]:
+def search_ridge(problem: Problem, peak: LocalMaximum, start: Floats) -> tuple[LocalMaximum, bool]:
     """The best of ``peak`` and the ridge, and whether that is the limit at its end."""
     if _far_from_limit(problem, peak):
         return peak, False

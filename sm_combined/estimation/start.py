@@ -17,7 +17,7 @@ def starting_point(problem: Problem) -> Floats:
     Terms are taken from the coarsest to the finest, each on what the earlier ones leave.
     """
     design, family, coordinates = problem.design, problem.family, problem.coordinates
-    point, rows = np.zeros(coordinates.size), problem.n_rows
+    point, rows = coordinates.blank_point(), problem.n_rows
     fixed = problem.project(family.crude_predictor(design.response) - design.offset)
     eta, level, guess = problem.predictor(fixed) + design.offset, 0.0, None
     spans = sorted(coordinates.spans, key=lambda span: span.term.n_recorded)

@@ -9,11 +9,11 @@ from sm_combined.estimation.fixed_point import fixed_point
 from sm_combined.estimation.moments import FLOOR
 from sm_combined.estimation.problem import Problem
 from sm_combined.families.log_link import LogLinkFamily
-from sm_combined.likelihood.base import Detail, Posterior
+from sm_combined.likelihood.base import Detail, TermPosterior
 from sm_combined.likelihood.gaussian import KnownResiduals
 
 
-def quasi_posterior(problem: Problem, point: Floats) -> Posterior:
+def quasi_posterior(problem: Problem, point: Floats) -> tuple[list[TermPosterior], Floats]:
     """The modes of the quasi-likelihood that the conditional mean and variance define."""
     family, coordinates, design = problem.family, problem.coordinates, problem.design
     assert isinstance(family, LogLinkFamily)
@@ -34,4 +34,4 @@ def quasi_posterior(problem: Problem, point: Floats) -> Posterior:
         return eta + np.clip(change, -1 / abs(slope), 1 / abs(slope))
 
     fixed_point(update, fixed, 1e-9, 200)
-    return found[0].posterior(found[1])
+    return found[0].term_posteriors(found[1])

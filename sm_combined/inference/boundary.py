@@ -10,7 +10,7 @@ from scipy import special
 from sm_combined.arrays import Floats
 from sm_combined.estimation.fit import Fit
 from sm_combined.families.parameters import Role
-from sm_combined.inference.profile import Walk, parameter_target
+from sm_combined.inference.profile import ProfileSide, parameter_target
 
 
 def profile_end(fit: Fit, position: int, alpha: float) -> Floats | None:
@@ -19,9 +19,9 @@ def profile_end(fit: Fit, position: int, alpha: float) -> Floats | None:
     None if it never falls that far.
     """
     if (position, alpha) not in fit.profile_ends:
-        walk, root = Walk(fit, parameter_target(fit, position), 1), -special.ndtri(alpha / 2)
-        walk.reach(root, 1e-4)
-        last = walk.stations[-1]
+        walk, root = ProfileSide(fit, parameter_target(fit, position), 1), -special.ndtri(alpha / 2)
+        walk.value_at(root, 1e-4)
+        last = walk.found[-1]
         fit.profile_ends[position, alpha] = last.point if last.root > root - 0.05 else None
     return fit.profile_ends[position, alpha]
 
@@ -71,8 +71,8 @@ def cautious_fits(fit: Fit, position: int) -> list[Fit]:
     for i in np.flatnonzero(watched & fit.coordinates.is_bounded):
         in_errors = fit.params[i] / fit.standard_errors[i] if fit.params[i] else 0.0
         if in_errors < 1:
-            walk = Walk(fit, parameter_target(fit, int(i)), 1)
-            walk.reach(1 - in_errors, 1e-3)
-            found.append(_fit_at(fit, walk.stations[-1].point))
+            walk = ProfileSide(fit, parameter_target(fit, int(i)), 1)
+            walk.value_at(1 - in_errors, 1e-3)
+            found.append(_fit_at(fit, walk.found[-1].point))
     fit.cautious_fits[position] = [other for other in found if other is not None]
     return fit.cautious_fits[position]

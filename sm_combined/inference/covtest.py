@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from sm_combined.covariance.processes import Process
 from sm_combined.design.terms import RandomTerm, individual_term
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.estimate import MOST_STEPS, estimate
@@ -42,17 +41,18 @@ def _removable(fit: Fit) -> list[ShapePart]:
 def default_nulls(fit: Fit) -> list[str]:
     """Each overdispersion and random term, and each slope of a term that has several effects."""
     labels = [part.shape.name for part in _removable(fit)]
+    has_no_residual = fit.family.is_linear and not fit.family.shape(Role.RESIDUAL)
+    stand_in = individual_term(fit.design.terms) if has_no_residual else None
     for term in fit.design.terms:
-        if term.is_by_occasion:
-            is_noise = not fit.family.shape(Role.RESIDUAL) and term is individual_term(
-                fit.design.terms
-            )
-            labels += [term.name] * (not is_noise)
+        if term is stand_in:  # without it the records would have no variance of their own
             continue
         names = np.array(term.parameter_names)[term.covariance.is_variance].tolist()
-        labels += (
-            names if len(names) == 1 else [term.name, *names[term.effects[0] == "Intercept" :]]
-        )
+        if term.is_by_occasion or not term.covariance.is_unstructured:
+            labels.append(term.name)
+        elif len(names) == 1:
+            labels += names
+        else:
+            labels += [term.name, *(names[1:] if term.effects[0] == "Intercept" else names)]
     return labels
 
 
@@ -80,25 +80,12 @@ def read_null(fit: Fit, given: Collection[str]) -> Null:
 
 def _restricted(term: RandomTerm, zeros: frozenset[str]) -> tuple[RandomTerm | None, int]:
     """The term without these parameters, and how many of its blocks lose a variance."""
-    covariance = term.covariance
     is_zero = np.isin(term.parameter_names, list(zeros))
-    if isinstance(covariance, Process) and is_zero.any():
-        if not is_zero[0]:
-            name = term.parameter_names[is_zero.argmax()]
-            raise ValueError(f"Give this parameter of a trajectory as a dict: {{{name!r}: 0}}.")
-        return None, 1
-    if is_zero.all() or not is_zero.any():
-        return (None, len(term.block_sizes)) if is_zero.any() else (term, 0)
-    linked = covariance.symmetric((~is_zero).astype(float)) > 0
-    kept = np.flatnonzero(linked.diagonal())
-    blocks = list(dict.fromkeys(tuple(kept[linked[effect, kept]]) for effect in kept))
+    if not is_zero.any():
+        return term, 0
+    blocks = term.covariance.blocks_without(is_zero, term.parameter_names)
     order = [effect for block in blocks for effect in block]
-    if len(order) != kept.size:
-        raise ValueError(
-            f"The covariances of {term.name!r} that are left must form blocks. Put all of an "
-            "effect's covariances at zero, or give one as a dict with the value 0."
-        )
-    lost = np.unique(np.delete(covariance.block_of, kept)).size
+    lost = np.unique(np.delete(term.covariance.effect_blocks, order)).size
     if not order:
         return None, lost
     return term.with_effects(order, tuple(map(len, blocks))), lost
@@ -106,7 +93,9 @@ def _restricted(term: RandomTerm, zeros: frozenset[str]) -> tuple[RandomTerm | N
 
 def _null_problem(fit: Fit, plain: Problem, null: Null) -> tuple[Problem, int]:
     """The smaller problem, and how many of its restrictions are on a boundary."""
-    family, submodels, bounded = plain.family, dict(plain.design.submodels), 0
+    family = plain.family
+    submodels = dict(plain.design.submodels)
+    bounded = 0
     for part in _removable(fit):
         if null.zeros & set(part.names):
             family = family.without(part.shape.role)
@@ -123,7 +112,7 @@ def _null_problem(fit: Fit, plain: Problem, null: Null) -> tuple[Problem, int]:
     ):
         raise NotEstimableError(
             "With residual=False this hypothesis leaves the records no variance of their own. "
-            "Fit the simpler model with white noise, and use compare()."
+            "Fit the simpler model with residual=True, and use compare()."
         )
     is_same = all(a is b for (a, _), b in zip(restricted, plain.design.terms, strict=True))
     design = replace(plain.design, terms=terms, submodels=submodels)
@@ -134,7 +123,8 @@ def _null_problem(fit: Fit, plain: Problem, null: Null) -> tuple[Problem, int]:
 def refit_null(fit: Fit, plain: Problem, null: Null) -> tuple[float, Restriction]:
     """The null's log-likelihood, NaN if it has no maximum, and the law of the statistic."""
     problem, bounded = _null_problem(fit, plain, null)
-    request, expansion = fit.request, fit.problem.expansion
+    request = fit.request
+    expansion = fit.problem.expansion
     if (df := plain.coordinates.size - problem.coordinates.size) == 0:
         raise NotEstimableError("This hypothesis restricts no parameter of the model.")
     if expansion is None:

@@ -12,7 +12,6 @@ from sm_combined.arrays import Floats, Ints
 from sm_combined.design.terms import RandomTerm
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
-from sm_combined.inference.conditional import conditional
 from sm_combined.inference.small_sample import SmallSample
 
 METHODS = (
@@ -47,13 +46,14 @@ def _rank_with_effects(fit: Fit, count: int) -> int:
         for first, term in zip(firsts, design.terms, strict=False)
     ]
     weights = fit.ordinary_rows.astype(float)
-    curvature = system.factorise(system.cross_products(weights), factors)
-    assert curvature is not None
-    x = np.dot(fit.coordinates.whiten.T, design.exog.T)
-    u = curvature.factor.solve(system.transform(system.to_effects(x * weights), factors))
+    prior = system.prior([term.relationship for term in design.terms])
+    factored = system.factorise(system.cross_products(weights), factors, prior)
+    assert factored is not None
+    x = fit.problem.setting.fixed.columns
+    u = factored.solve(system.transform(system.to_effects(x * weights), factors))
     left = (x - system.to_rows(system.transform(u, factors), rows)) * weights
     outside = np.linalg.eigvalsh(left @ left.T / rows) > 1e-9
-    return round(curvature.row_variances(rows) @ weights) + int(outside.sum())
+    return round(factored.row_variances(rows) @ weights) + int(outside.sum())
 
 
 def _constant_within(term: RandomTerm, values: Floats) -> bool:
@@ -176,7 +176,7 @@ def _among_relatives(fit: Fit) -> Floats:
     whiten = fit.coordinates.whiten[:, finite]
 
     def variances(point: Floats) -> Floats:
-        information = conditional(fit, point).absorbed(fit)[1]
+        information = fit.posterior_at(point).fixed_information()[1]
         return np.einsum("ij,ji->i", whiten, np.linalg.solve(information, whiten.T))
 
     at_estimate, spread = variances(fit.point), fit.optimum.covariance[first:, first:]

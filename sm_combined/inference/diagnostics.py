@@ -13,8 +13,6 @@ from scipy import special
 
 from sm_combined.arrays import Floats
 from sm_combined.estimation.fit import Fit
-from sm_combined.estimation.marginal_form import MarginalForm
-from sm_combined.inference.conditional import conditional
 from sm_combined.inference.effects import predicted_effects
 
 _MOST_CELLS = 10**6
@@ -25,12 +23,10 @@ def _draws(fit: Fit, count: int, rng: np.random.Generator) -> Iterator[np.ndarra
     """Batches of outcomes, as (draws, rows), each predicted without its own row."""
     rows = fit.design.own_rows()
     eta, variances = fit.fixed_part(rows), np.zeros(rows.offset.size)
-    if fit.problem.absorbed:
-        eta, variances = MarginalForm(fit.problem, fit.point, rows).leaving_out_each_row()
-    elif fit.design.terms:
+    if fit.design.terms:
         # No individual's own variance is above twice that of the base population.
         ceiling = 2 * fit.variances(rows).sum(axis=0)
-        eta, variances = conditional(fit).leaving_out_each_row(ceiling)
+        eta, variances = fit.posterior.leaving_out_each_row(ceiling)
     size = max(_MOST_CELLS // eta.size, 1)
     for start in range(0, count, size):
         noise = rng.standard_normal((min(size, count - start), eta.size))

@@ -36,9 +36,9 @@ def with_errors(
     fit: Fit, modes: Floats, conditional: Floats, d_modes: Floats, prior: Floats
 ) -> Effects:
     """From some modes, their conditional variances and derivatives, and their own variances."""
-    moves = d_modes * fit.coordinates.squaring_slopes(fit.point)[:, None, None]
+    jacobian = d_modes * fit.coordinates.squaring_derivatives(fit.point)[:, None, None]
     errors, given_variances = (
-        (conditional + (np.tensordot(covariance, moves, 1) * moves).sum(axis=0)).clip(0)
+        (conditional + (np.tensordot(covariance, jacobian, 1) * jacobian).sum(axis=0)).clip(0)
         * (prior > 0)
         for covariance in (fit.optimum.covariance, fit.covariance_given_variances)
     )
@@ -47,11 +47,10 @@ def with_errors(
 
 def predicted_effects(fit: Fit, position: int) -> Effects:
     """The effects of the term at this position, in the units of the data."""
-    span, (modes, covariances, d_modes) = (
-        fit.coordinates.spans[position],
-        fit.posterior.terms[position],
-    )
-    term, whiten = span.term, span.term.covariance.whiten
+    span = fit.coordinates.spans[position]
+    term = span.term
+    whiten = term.covariance.whiten
+    modes, covariances, d_modes = fit.posterior.terms[position]
     conditional = np.einsum("gik,ik->gi", whiten @ covariances, whiten)
     prior = np.outer(term.own_kinship, term.covariance.matrix(fit.point[span.at]).diagonal())
     return with_errors(fit, modes @ whiten.T, conditional, d_modes @ whiten.T, prior)

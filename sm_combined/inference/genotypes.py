@@ -23,8 +23,8 @@ from sm_combined.design.formula_rows import FormulaEncoder
 from sm_combined.design.terms import RandomTerm, cross
 from sm_combined.errors import DataError
 from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.posterior import row_weights
 from sm_combined.inference.boundary import cautious_fits
-from sm_combined.inference.conditional import row_weights, variances_of
 from sm_combined.inference.prediction import RowEstimate
 from sm_combined.inference.profile import parameter_target
 from sm_combined.inference.reliability import heritability_of_means
@@ -283,7 +283,7 @@ class Genotypes(RowEstimate):
         shares = {self.known[0]: sparse.eye_array(count, format="csr")}
         shares |= {part.position: part.shares for part in self.interactions}
         columns = {t: self._columns(t) for t in shares}
-        found = variances_of(self.fit, row_weights(terms, shares, columns))
+        found = self.fit.posterior.variances_of(row_weights(terms, shares, columns))
         return found + sum(p.unseen * self._unit_variances[p.position] for p in self.interactions)
 
     @cached_property

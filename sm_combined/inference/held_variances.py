@@ -60,7 +60,7 @@ def _null_likelihood(fit: Fit, restrictions: Floats, values: Floats) -> float:
     free = problem.finite & (np.arange(start.size) < fixed.size)
     points = fit.optimum.state.points
     effort = Effort(MOST_STEPS)
-    return local_maximum(problem, start, free, effort, points=points, scouting=True).state.value
+    return local_maximum(problem, start, free, effort, points=points, height_only=True).state.value
 
 
 def held_f_test(

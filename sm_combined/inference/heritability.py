@@ -21,7 +21,7 @@ from sm_combined.families.parameters import Role
 from sm_combined.inference import delta
 from sm_combined.inference.boundary import profile_end, rival_ends
 from sm_combined.inference.limits import critical_value
-from sm_combined.inference.profile import Target, Walk
+from sm_combined.inference.profile import ProfileSide, Target
 from sm_combined.inference.reliability import heritability_of_means
 from sm_combined.inference.replicates import bootstrap_limits
 from sm_combined.inference.skew import likelihood_skew, skewed_limits
@@ -281,7 +281,8 @@ class RatioEstimate:
             map(self._target, range(self.estimate.size)),
         )
         ends = [
-            [Walk(self.fit, target, side).reach(root) for side in (-1, 1)] for target in targets
+            [ProfileSide(self.fit, target, side).value_at(root) for side in (-1, 1)]
+            for target in targets
         ]
         return self._in_range(np.transpose(ends))
 

@@ -13,7 +13,6 @@ import numpy as np
 from scipy import special
 
 from sm_combined.arrays import Floats, Ints
-from sm_combined.covariance.processes import Process
 from sm_combined.design.design import Design
 from sm_combined.design.terms import RandomTerm, individual_term, refines
 from sm_combined.estimation.fit import Fit
@@ -97,64 +96,58 @@ def _bounded_shapes(small: Fit, large: Fit, order: Ints) -> int | None:
     return count
 
 
-def _in_process(small: RandomTerm | None, large: RandomTerm, order: Ints) -> int | None:
-    """`_new_variances` for a process.
+def _in_structure(small: RandomTerm | None, large: RandomTerm, order: Ints) -> int | None:
+    """`_new_variances` for a covariance that is not unstructured.
 
     Without its variance its other parameters mean nothing, and the ratio has no known law. Counting
     them all as degrees of freedom errs on the safe side.
     """
-    assert large.axis is not None
-    outer = large.axis.structure
     if small is None:
         return 1
     if small.effects == ("Intercept",):  # a correlation of 1
-        return 1 if outer.kind != "sad" and outer.stationary else None
-    if small.axis is None or not np.array_equal(small.times[order], large.times):
+        return 1 if large.covariance.can_be_constant else None
+    if large.axis is not None:
+        has_same_effects = small.axis is not None and np.array_equal(
+            small.times[order], large.times
+        )
+    else:
+        has_same_effects = np.array_equal(small.design[order], large.design)
+    return 0 if has_same_effects and large.covariance.contains(small.covariance) else None
+
+
+def _with_residuals(small: RandomTerm | None, large: RandomTerm, order: Ints) -> int | None:
+    """`_new_variances` where ``large`` stands for independent residuals as well as ``small``."""
+    covariance = large.covariance
+    if not covariance.can_be_diagonal or large.relationship:
         return None
-    inner, gaps = small.axis.structure, np.diff(large.axis.knots)
-    if (inner.kind, outer.kind) == ("ar1", "cp") and not large.is_off_knots:
-        steps = gaps / small.axis.lags
-        return 0 if np.allclose(steps, steps[0]) and not inner.heterogeneous else None
-    is_within = (
-        inner.kind == outer.kind
-        and (small.axis.is_continuous or np.array_equal(small.axis.lags, large.axis.lags))
-        and inner.degree <= outer.degree
-        and inner.order <= outer.order
-        and inner.heterogeneous <= outer.heterogeneous
-        and inner.stationary >= outer.stationary
-    )
-    return 0 if is_within else None
-
-
-def _with_noise(small: RandomTerm | None, large: RandomTerm, order: Ints) -> int | None:
-    """`_new_variances` where ``large`` must stand for white noise as well as for ``small``."""
-    assert large.axis is not None
-    kind = large.axis.structure.kind
-    contains = small is None if kind in ("ar1", "sad") else kind == "us"
-    is_nested = small is None or _new_variances(small, large, order) is not None
-    return 0 if contains and is_nested and not large.relationship else None
+    if small is None:
+        return 0
+    is_nested = covariance.is_unstructured and _new_variances(small, large, order) is not None
+    return 0 if is_nested else None
 
 
 def _new_variances(small: RandomTerm | None, large: RandomTerm, order: Ints) -> int | None:
     """How many blocks of ``large`` gain a variance; None if ``small`` is no special case of it."""
-    if isinstance(large.covariance, Process):
-        return _in_process(small, large, order)
+    if not large.covariance.is_unstructured:
+        return _in_structure(small, large, order)
     if small is None:
         return len(large.block_sizes)
-    inner, outer = small.covariance, large.covariance
-    columns, basis = small.design[order] @ inner.whiten, large.design @ outer.whiten
+    inner = small.covariance
+    outer = large.covariance
+    columns = small.design[order] @ inner.whiten
+    basis = large.design @ outer.whiten
     columns, basis = (x / np.sqrt(np.mean(x**2, axis=0)) for x in (columns, basis))
     if small.is_off_knots:
         return None
     mapping = np.zeros((outer.size, inner.size))
     for block in range(len(small.block_sizes)):
-        own = columns[:, inner.block_of == block]
-        hosts = (outer.block_of == host for host in range(len(large.block_sizes)))
+        own = columns[:, inner.effect_blocks == block]
+        hosts = (outer.effect_blocks == host for host in range(len(large.block_sizes)))
         host = next((host for host in hosts if _spans(basis[:, host], own)), None)
         if host is None:
             return None
-        mapping[np.ix_(host, inner.block_of == block)] = basis[:, host].T @ own / len(own)
-    parts = (mapping[outer.block_of == host] for host in range(len(large.block_sizes)))
+        mapping[np.ix_(host, inner.effect_blocks == block)] = basis[:, host].T @ own / len(own)
+    parts = (mapping[outer.effect_blocks == host] for host in range(len(large.block_sizes)))
     return sum(np.linalg.matrix_rank(part, _TOLERANCE) < len(part) for part in parts)
 
 
@@ -171,7 +164,8 @@ def restriction(small: Fit, large: Fit, order: Ints) -> Restriction | None:
         return None
     if (bounded := _bounded_shapes(small, large, order)) is None:
         return None
-    unmatched, stand_in = list(small.design.terms), None
+    unmatched = list(small.design.terms)
+    stand_in = None
     if small.family.shape(Role.RESIDUAL) and not large.family.shape(Role.RESIDUAL):
         stand_in = individual_term(large.design.terms)
         if small.design.submodels:
@@ -179,7 +173,7 @@ def restriction(small: Fit, large: Fit, order: Ints) -> Restriction | None:
     # A trajectory chooses last, since a plain term on its grouping is the likelier twin.
     for term in sorted(large.design.terms, key=lambda term: term.is_by_occasion):
         twins = [t for t in unmatched if _same_term(t, term, order)]
-        rule = _with_noise if term is stand_in else _new_variances
+        rule = _with_residuals if term is stand_in else _new_variances
         options = ((twin, rule(twin, term, order)) for twin in [*twins, None])
         twin, gained = next((pair for pair in options if pair[1] is not None), (None, None))
         if gained is None:

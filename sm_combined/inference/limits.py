@@ -6,7 +6,6 @@ import numpy as np
 from scipy import special
 
 from sm_combined.arrays import Floats
-from sm_combined.covariance.processes import Process
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.boundary import profile_end, rival_ends
 from sm_combined.inference.profile import parameter_target
@@ -39,8 +38,11 @@ def _variance_limits(estimate: float, se: float, units: int, critical: float) ->
 
 def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
     """Lower and upper limits, a row for each parameter; ``df`` has a value for each too."""
-    coordinates, params, errors = fit.coordinates, fit.params, fit.standard_errors
-    critical, units = critical_value(alpha, df), np.full(params.size, fit.problem.n_rows)
+    coordinates = fit.coordinates
+    params = fit.params
+    errors = fit.standard_errors
+    critical = critical_value(alpha, df)
+    units = np.full(params.size, fit.problem.n_rows)
     # Relatives inform these, and no count of levels or rows says how well.
     is_related = np.zeros(params.size, bool)
     if any(term.relationship and term.sizes.max() == 1 for term in fit.design.terms):
@@ -48,7 +50,8 @@ def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
     for span in coordinates.spans:
         units[span.at] = span.term.df
         is_related[span.at] = span.term.relationship is not None and len(span.term.effects) == 1
-    reach = np.outer(critical * errors, [-1, 1])
+    half_widths = critical * errors
+    reach = np.outer(half_widths, [-1, 1])
     limits = params[:, None] + reach
     shape = coordinates.is_positive
     with np.errstate(over="ignore"):
@@ -65,16 +68,6 @@ def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
             end = profile_end(fit, int(i), alpha)
             limits[i] = 0, np.inf if end is None else coordinates.reported(end)[i]
     limits = np.minimum(limits, coordinates.highest[:, None])
-    for span in coordinates.spans:  # no covariance can exceed what its variances allow
-        covariance, block = span.term.covariance, limits[span.at]
-        if isinstance(covariance, Process):
-            for i in span.at.start + np.flatnonzero(covariance.is_decay):
-                with np.errstate(all="ignore"):
-                    limits[i] = covariance.rho_limits(params[i], reach[i, 1])
-        if isinstance(covariance, Process) or not covariance.is_bounded:
-            continue
-        largest = np.sqrt(block[covariance.is_variance, 1])
-        bound = largest[covariance.rows] * largest[covariance.columns]
-        between = ~covariance.is_variance
-        block[between] = np.clip(block, -bound[:, None], bound[:, None])[between]
+    for block, at in coordinates.blocks:
+        limits[at] = block.limits(params[at], half_widths[at], limits[at])
     return limits

@@ -17,10 +17,8 @@ from scipy import special
 from sm_combined.arrays import Floats
 from sm_combined.design.design import Rows
 from sm_combined.estimation.fit import Fit
-from sm_combined.estimation.marginal_form import MarginalForm
 from sm_combined.families.base import Shapes
 from sm_combined.inference import delta
-from sm_combined.inference.conditional import conditional_variances
 
 #: A value for each row, from its predictor, the variance to average over, and the shapes.
 Quantity = Callable[[Floats, Floats, Shapes], Floats]
@@ -59,10 +57,6 @@ class RowEstimate:
         return self.rows.designs[term] @ self.fit.design.terms[term].covariance.whiten
 
     @cached_property
-    def _marginal(self) -> MarginalForm:
-        return MarginalForm(self.fit.problem, self.fit.point, self.rows)
-
-    @cached_property
     def effects(self) -> Floats:
         """The part of each predictor that the known terms give."""
         return self.fit.random_part(self.rows, self.known)
@@ -86,30 +80,23 @@ class RowEstimate:
 
     def _effect_derivatives(self) -> Floats:
         """Of `effects` in the likelihood's parameters, as (rows, parameters)."""
-        fit = self.fit
-        moves = np.zeros((self.rows.offset.size, fit.point.size))
-        for t in self.known:
-            if self._marginal.is_needed(t):
-                moves[:, fit.coordinates.fixed] += self._marginal.moves(t)
-                continue
-            d_modes = fit.posterior.terms[t].d_modes.transpose(2, 1, 0)
-            for column, by_level in zip(self._columns(t).T, d_modes, strict=True):
-                moves += column[:, None] * by_level[self.rows.codes[t]]
-        return moves
+        if not self.known:
+            return np.zeros((self.rows.offset.size, self.fit.point.size))
+        return self.fit.posterior.random_part_derivatives(self.rows, self.known)
 
     @cached_property
     def gradient(self) -> Floats:
         """The total derivative in the point, as (rows, coordinates)."""
         fit = self.fit
         in_eta, gradient = self._slopes
-        moves = self._effect_derivatives() * fit.coordinates.squaring_slopes(fit.point)
+        moves = self._effect_derivatives() * fit.coordinates.squaring_derivatives(fit.point)
         moves[:, fit.coordinates.fixed] += self.rows.exog @ fit.coordinates.whiten
         return gradient + in_eta[:, None] * moves
 
     @cached_property
     def conditional_variances(self) -> Floats:
         """Of `effects`, given the data and the parameters."""
-        return conditional_variances(self.fit, self.rows, self.known)
+        return self.fit.posterior.random_part_variances(self.rows, self.known)
 
     def se(self, covariance: Floats | None = None) -> Floats:
         """By the point's own covariance, or by another."""

@@ -12,17 +12,16 @@ import numpy as np
 
 from sm_combined.arrays import Bools, Floats
 from sm_combined.estimation.fit import Fit
-from sm_combined.inference.conditional import conditional
 
 
 def heritability_of_means(
     fit: Fit, position: int, point: Floats, designs: Floats, among: Bools | None = None
 ) -> Floats:
     """At each row of a term's design, over its levels with effects and records, or ``among``."""
-    span, joint = fit.coordinates.spans[position], conditional(fit, point)
-    term, curvature, system = span.term, joint.curvature, joint.curvature.system
-    covariances = curvature.level_covariances()[position]
-    solved, information = joint.absorbed(fit)
+    span, joint = fit.coordinates.spans[position], fit.posterior_at(point)
+    term, factored, system = span.term, joint.factored, joint.factored.system
+    covariances = factored.level_covariances()[position]
+    solved, information = joint.fixed_information()
 
     def at(design: Floats) -> float:
         levels = term.informative if among is None else among
@@ -32,10 +31,10 @@ def heritability_of_means(
             return 0.0
         together = np.zeros(system.size)
         system.split(together)[position][levels] = z
-        together = joint.spherical(together)
+        together = joint.standardised(together)
         errors = np.einsum("i,gij,j->", z, covariances[levels], z)
-        errors -= together @ curvature.factor.solve(together) / count
-        moves = system.split(solved)[position][:, levels] @ (z @ curvature.factors[position])
+        errors -= together @ factored.solve(together) / count
+        moves = system.split(solved)[position][:, levels] @ (z @ factored.factors[position])
         moves -= moves.mean(axis=1, keepdims=True)
         errors += (moves * np.linalg.solve(information, moves)).sum()
         spread = count - 1.0

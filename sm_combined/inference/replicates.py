@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from sm_combined.arrays import Floats
-from sm_combined.covariance.character import CharacterProcess
+from sm_combined.covariance.base import ContinuousCovariance
 from sm_combined.design.design import Rows
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.estimate import MOST_STEPS, estimate
@@ -51,9 +51,10 @@ def simulate(
         for span, loading, design, codes in zip(
             fit.coordinates.spans, fit.loadings(rows), rows.designs, rows.codes, strict=True
         ):
-            term, entries = span.term, fit.point[span.at]
-            if isinstance(term.covariance, CharacterProcess):
-                eta += term.covariance.draw(entries, design, codes, term.relationship, rng, count)
+            term = span.term
+            theta = fit.point[span.at]
+            if isinstance(term.covariance, ContinuousCovariance):
+                eta += term.covariance.draw(theta, design, codes, term.relationship, rng, count)
                 continue
             levels = len(term.levels) if term.relationship else codes.max(initial=0) + 1
             drawn = rng.standard_normal((loading.shape[1], count, levels))

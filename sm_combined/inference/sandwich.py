@@ -14,7 +14,6 @@ from sm_combined.design.design import Design
 from sm_combined.design.terms import refines
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
-from sm_combined.inference.small_sample import equations_of
 
 _STEP = 1e-4  # in standard errors
 
@@ -54,7 +53,7 @@ def _subject_scores(fit: Fit, units: int) -> Floats:
     """As (coordinates, subjects): the likelihood's own, or differences of its values."""
     problem, state = fit.problem, fit.optimum.state
     if problem.likelihood.by_unit:
-        return state.evaluation.scores * fit.coordinates.squaring_slopes(fit.point)[:, None]
+        return state.evaluation.scores * fit.coordinates.squaring_derivatives(fit.point)[:, None]
     if state.evaluation.values.size != units:
         raise NotEstimableError(
             "Laplace's method and expectation propagation do not give each subject's score when "
@@ -78,8 +77,8 @@ def sandwich(fit: Fit, clusters: Ints, corrected: bool) -> Floats:
         raise ValueError('The jackknife of method="moments" is robust already: leave out cov_type.')
     covariance, rows = fit.optimum.covariance.copy(), clusters.size
     if fit.plan.is_linear:
-        equations, part = equations_of(fit), fit.coordinates.fixed
-        scores, owners = equations.x * equations.of_errors.scaled, clusters
+        equations, part = fit.problem.equations(fit.point), fit.coordinates.fixed
+        scores, owners = equations.x * equations.of_residuals.scaled, clusters
     else:
         units, part = independent_clusters(fit.design, None), slice(None)
         owners = np.empty(units.max() + 1, np.intp)

@@ -16,7 +16,6 @@ from scipy import sparse
 from sm_combined.arrays import Floats, Ints
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
-from sm_combined.likelihood.gaussian import GaussianLikelihood
 from sm_combined.likelihood.henderson import Equations, Solved
 
 _MOST_CELLS = 4 * 10**6  # functions times rows at a time
@@ -30,54 +29,43 @@ class Predicted(NamedTuple):
     df: Floats
 
 
-def _likelihood(fit: Fit) -> GaussianLikelihood:
-    assert isinstance(fit.problem.likelihood, GaussianLikelihood)
-    return fit.problem.likelihood
-
-
-def equations_of(fit: Fit, point: Floats | None = None) -> Equations:
-    """Henderson's equations of a linear or linearised fit, at the estimate or another point."""
-    likelihood = _likelihood(fit)
-    equations = likelihood.equations(fit.coordinates.squared(fit.point if point is None else point))
-    assert equations is not None
-    return equations
-
-
 def _root_slopes(fit: Fit) -> Floats:
     """The derivatives of the likelihood's variance parameters in the fit's coordinates."""
-    return fit.coordinates.squaring_slopes(fit.point)[fit.coordinates.fixed.stop :]
+    return fit.coordinates.squaring_derivatives(fit.point)[fit.coordinates.fixed.stop :]
 
 
 def _errors(equations: Equations, fixed: Floats, random: Floats) -> tuple[Floats, Floats]:
     """The error variance of each function, and its gradient."""
-    system, curvature, root = equations.system, equations.curvature, equations.covariance_root
+    system, factored, root = equations.system, equations.factored, equations.covariance_root
     u_x = equations.design_effects
-    pulled = system.transform(random, curvature.factors)
+    pulled = system.transform(random, factored.factors)
     in_fixed = (fixed - pulled @ u_x.T) @ root.T @ root
-    in_random = curvature.factor.solve(pulled) - in_fixed @ u_x
+    in_random = factored.solve(pulled) - in_fixed @ u_x
     variance = (fixed * in_fixed).sum(axis=1) + (pulled * in_random).sum(axis=1)
     weights = in_fixed @ equations.x
     system.add_to_rows(equations.effects(in_random), weights)
     return variance, equations.chain(
-        equations.form_slopes(Solved(in_random, equations.weigh(weights)))
+        equations.form_partials(Solved(in_random, equations.weigh(weights)))
     )
 
 
 def satterthwaite(fit: Fit, fixed: Floats, random: sparse.csr_array | None = None) -> Predicted:
     """For functions with these weights on the fixed effects and on all the random ones."""
-    equations, first = equations_of(fit), fit.coordinates.fixed.stop
+    equations, first = fit.problem.equations(fit.point), fit.coordinates.fixed.stop
     spread = fit.optimum.covariance[first:, first:]
     system, count = equations.system, len(fixed)
     estimate, variance = fixed @ fit.params[fit.coordinates.fixed], np.empty(count)
     modes = (
         np.zeros(system.size)
         if random is None
-        else system.join([fit.posterior.terms[t].modes for t in _likelihood(fit).kept], ())
+        else system.join(
+            [fit.posterior.terms[t].modes for t in fit.problem.linear_likelihood.kept], ()
+        )
     )
     random = (
         sparse.csr_array((count, system.size))
         if random is None
-        else _likelihood(fit).in_system(random)
+        else fit.problem.linear_likelihood.in_system(random)
     )
     whitens = [term.covariance.whiten for term in system.terms]
     gradient = np.empty((count, len(spread)))
@@ -100,17 +88,22 @@ def _expected_spread(fit: Fit, equations: Equations) -> Floats:
     """W from the expected information. A variance on its boundary counts as known."""
     if not fit.plan.is_reml:
         raise NotEstimableError("Kenward and Roger's method needs a fit with reml=True.")
+    if any(term.level_parameters.count for term in fit.design.terms):
+        raise NotEstimableError("Kenward and Roger's method needs known relationships.")
     first, slopes = fit.coordinates.fixed.stop, _root_slopes(fit)
     free = np.ix_(*[fit.optimum.free[first:]] * 2)
     # The average information is the mean of the observed and the expected.
     observed = np.zeros((slopes.size,) * 2)
     observed[free] = np.linalg.inv(fit.optimum.covariance[first:, first:][free])
-    covariances, in_covariances = _likelihood(fit).covariances, equations.slopes(True)[1]
+    covariances, in_covariances = (
+        fit.problem.linear_likelihood.covariances,
+        equations.partials(True)[1],
+    )
     for span, covariance, slope in zip(
         fit.coordinates.spans, covariances, in_covariances, strict=True
     ):
         own = slice(span.at.start - first, span.at.stop - first)
-        observed[own, own] += covariance.bend(fit.point[span.at], slope)
+        observed[own, own] += covariance.whitened_hessian(fit.point[span.at], slope)
     expected = 2 * equations.average_information()[0] * np.outer(slopes, slopes) - observed
     spread = np.zeros(expected.shape)
     spread[free] = np.linalg.pinv(expected[free], hermitian=True)
@@ -124,7 +117,7 @@ class SmallSample:
     """
 
     def __init__(self, fit: Fit, expected: bool) -> None:
-        self._equations = equations = equations_of(fit)
+        self._equations = equations = fit.problem.equations(fit.point)
         first, slopes = fit.coordinates.fixed.stop, _root_slopes(fit)
         spread = fit.optimum.covariance[first:, first:]
         spread = _expected_spread(fit, equations) if expected else spread
@@ -133,7 +126,7 @@ class SmallSample:
         self._root = fit.coordinates.whiten @ equations.covariance_root.T
         self._solved = Solved(*(equations.covariance_root @ part for part in equations.of_design))
         #: The derivatives of the covariance of those normals, as (parameters, effects, effects).
-        self._slopes = equations.cross_slopes(self._solved)
+        self._slopes = equations.cross_forms(self._solved)
 
     def _df(self, variances: Floats, gradients: Floats) -> Floats:
         with np.errstate(divide="ignore", invalid="ignore"):

@@ -1,8 +1,8 @@
 """Which random terms join the residual covariance R, and what they add to it.
 
 Henderson's equations need an R that has an inverse, and effects at times that the levels share. So
-without white noise, or at continuous times, a term goes into R, which is then block diagonal. An
-individual's own trajectory always does, since that is faster.
+without independent residuals, or at continuous times, a term goes into R, which is then block
+diagonal. An individual's own trajectory always does, since that is faster.
 """
 
 from __future__ import annotations
@@ -15,23 +15,23 @@ from scipy import sparse
 from scipy.sparse import csgraph
 
 from sm_combined.arrays import Floats, Ints
-from sm_combined.covariance.blocks import BlockCovariance
-from sm_combined.covariance.character import CharacterProcess
+from sm_combined.covariance.base import ContinuousCovariance, Covariance
 from sm_combined.design.terms import RandomTerm, individual_term
 from sm_combined.errors import DataError, listing
-from sm_combined.likelihood.linked import LinkedSystem
 from sm_combined.linalg.block_diagonal import BlockLayout
+from sm_combined.solvers.block_weights import BlockWeightedSystem
 
-#: Pairs of rows in the blocks. A fit holds about twenty arrays of this length.
-MOST_LINKS = 25 * 10**6
+# Pairs of rows in the blocks. A fit holds about twenty arrays of this length.
+_MOST_PAIRS = 25 * 10**6
 
 
 def _is_sparsely_recorded(term: RandomTerm) -> bool:
-    """Whether a character process has so many effects that its rows are the cheaper form."""
-    rows, effects = term.codes.size, len(term.levels) * len(term.effects)
+    """Whether a process in continuous time has so many effects that its rows are the cheaper form."""
+    rows = term.codes.size
+    effects = len(term.levels) * len(term.effects)
     is_dense = term.relationship is not None and not sparse.issparse(term.relationship.precision)
-    is_process = isinstance(term.covariance, CharacterProcess)
-    return is_process and is_dense and 2 * rows < effects and rows**2 <= MOST_LINKS
+    is_continuous = isinstance(term.covariance, ContinuousCovariance)
+    return is_continuous and is_dense and 2 * rows < effects and rows**2 <= _MOST_PAIRS
 
 
 def absorbed_terms(terms: Sequence[RandomTerm], has_noise: bool) -> list[int]:
@@ -58,64 +58,74 @@ def _blocks(terms: Sequence[RandomTerm]) -> Ints:
 
 
 class AbsorbedTerm:
-    """A term's part of R. Each link has one entry of its covariance, its kind, times a weight."""
+    """A term's part of R.
+
+    Each stored entry of R is for two rows. The term adds to it the relationship of their levels,
+    its weight, times the entry of the term's covariance for their two times, its cell.
+    """
 
     def __init__(self, term: RandomTerm, layout: BlockLayout) -> None:
-        self._layout, first, second = layout, layout.first, layout.second
+        self._layout = layout
+        first = layout.first
+        second = layout.second
         if term.relationship:
             recorded, codes = np.unique(term.codes, return_inverse=True)
-            self.weights = term.kinship(recorded)[recorded][codes[first], codes[second]]
+            self._weights = term.kinship(recorded)[recorded][codes[first], codes[second]]
         else:
-            self.weights = (term.codes[first] == term.codes[second]).astype(float)
+            self._weights = (term.codes[first] == term.codes[second]).astype(float)
         times, at = np.unique(term.times, return_inverse=True)
-        self._pairs: tuple[Floats, Ints, Ints] | None = None
-        if term.is_off_knots:
+        self._time_pairs: tuple[Floats, Ints, Ints] | None = None
+        if term.is_off_knots:  # then the cells are only those pairs of times that occur
             keys = np.minimum(at[first], at[second]) * times.size
             keys += np.maximum(at[first], at[second])
-            self._kinds, found = pd.factorize(keys * (self.weights != 0))
-            self._pairs = times, found[:, None] // times.size, found[:, None] % times.size
+            self._cells, found = pd.factorize(np.where(self._weights == 0, 0, keys))
+            self._time_pairs = times, found[:, None] // times.size, found[:, None] % times.size
             self._shape = found.size, 1
         else:
             scales = term.covariance.whiten.diagonal()[at]
-            self.weights *= scales[first] * scales[second]
-            self._kinds, self._shape = at[first] * times.size + at[second], (times.size, times.size)
+            self._weights *= scales[first] * scales[second]
+            self._cells = at[first] * times.size + at[second]
+            self._shape = times.size, times.size
 
-    def view(self, covariance: BlockCovariance) -> BlockCovariance:
-        """The covariance whose matrices have an entry for each kind."""
-        if self._pairs is None:
+    def view(self, covariance: Covariance) -> Covariance:
+        """The covariance whose matrices have an entry for each cell."""
+        if self._time_pairs is None:
             return covariance
-        assert isinstance(covariance, CharacterProcess)
-        return covariance.between(*self._pairs)
+        assert isinstance(covariance, ContinuousCovariance)
+        return covariance.between(*self._time_pairs)
 
-    def spread(self, matrix: Floats) -> Floats:
-        """The part of R, from the whitened covariance."""
-        return matrix.ravel()[self._kinds] * self.weights
+    def residual_covariance(self, whitened: Floats) -> Floats:
+        """The term's part of R, from its whitened covariance."""
+        return whitened.ravel()[self._cells] * self._weights
 
-    def collect(self, slopes: Floats) -> Floats:
+    def in_covariance(self, in_residual: Floats) -> Floats:
         """Derivatives in the entries of R, as those in the whitened covariance."""
         size = self._shape[0] * self._shape[1]
-        return np.bincount(self._kinds, slopes * self.weights, size).reshape(self._shape)
+        return np.bincount(self._cells, in_residual * self._weights, size).reshape(self._shape)
 
-    def times(self, moves: Floats, vector: Floats) -> Floats:
-        """The product of a vector with the `spread` of each matrix of a stack."""
-        weights, table = self.weights * vector[self._layout.second], moves.reshape(len(moves), -1)
-        return self._layout.row_sums(weights, self._kinds, table.T)
+    def times(self, matrices: Floats, vector: Floats) -> Floats:
+        """The product of a vector with the `residual_covariance` of each matrix of a stack."""
+        weights = self._weights * vector[self._layout.second]
+        return self._layout.row_sums(weights, self._cells, matrices.reshape(len(matrices), -1).T)
 
 
 class Absorption:
     """The layout of R, the terms in it by position, and the system of those that are ``kept``."""
 
     def __init__(self, terms: Sequence[RandomTerm], positions: Sequence[int]) -> None:
+        for term in (terms[t] for t in positions):
+            if term.other_slots or term.level_parameters.count:
+                raise DataError(f"The trajectory of {term.name!r} needs known relationships.")
         codes = _blocks([terms[t] for t in positions])
         sizes = np.bincount(codes)
-        if sizes @ sizes > MOST_LINKS:
+        if sizes @ sizes > _MOST_PAIRS:
             raise DataError(
                 f"The trajectories of {listing(terms[t].name for t in positions)} tie together "
                 f"{sizes @ sizes:,} pairs of records, in sets of up to {sizes.max():,}, and the "
-                f"limit is {MOST_LINKS:,}. Round continuous times to 40 values or fewer, use rr, "
+                f"limit is {_MOST_PAIRS:,}. Round continuous times to 40 values or fewer, use rr, "
                 "or add a term without relationships for the individuals."
             )
         self.layout = BlockLayout(codes)
         self.parts = {t: AbsorbedTerm(terms[t], self.layout) for t in positions}
         self.kept = [t for t in range(len(terms)) if t not in positions]
-        self.system = LinkedSystem([terms[t] for t in self.kept], self.layout)
+        self.system = BlockWeightedSystem([terms[t] for t in self.kept], self.layout)

@@ -27,8 +27,8 @@ from scipy.linalg import lapack
 from sm_combined.arrays import Bools, Floats
 from sm_combined.families.base import Orthogonality, Shapes
 from sm_combined.likelihood.base import Detail, Evaluation, Likelihood, Setting
-from sm_combined.likelihood.laplace import Frozen, Slopes, SparseLaplace
-from sm_combined.likelihood.system import MixedSystem
+from sm_combined.likelihood.laplace import Partials, SparseLaplace, Unpacked
+from sm_combined.solvers.system import MixedSystem
 
 # Within this many standard errors, a differenced Hessian of the adjustment still counts as exact.
 _SAME_HESSIAN_WITHIN = 0.01
@@ -66,10 +66,10 @@ class _Information(SparseLaplace):
         found = []
         for symbol, part in self.setting.layout.parts.items():
             chain = part.shape.link_derivatives(shapes[symbol])[0] if part.is_linked else 1.0
-            found.append(np.broadcast_to(table[symbol] * chain, self.rows))
+            found.append(np.broadcast_to(table[symbol] * chain, self.n_rows))
         return found
 
-    def _to_orthogonal(self, at: Frozen, known: Orthogonality) -> tuple[float, Floats]:
+    def _to_orthogonal(self, at: Unpacked, known: Orthogonality) -> tuple[float, Floats]:
         """What makes up for coefficients that are not orthogonal, and its gradient."""
         table = known.jacobian(at.shapes)
         shares = self._ordinary / self._ordinary.sum()
@@ -77,40 +77,43 @@ class _Information(SparseLaplace):
         in_shapes = [part * shares for part in self._in_predictors(table, at.shapes)]
         # A row's own effect takes the share w v of its information w, where v is that effect's
         # variance given its level's rows. That puts -log(1 - w v) / 2 into `a`, per coefficient.
-        weight, in_factors = known.information(Shapes())[""], []
+        weight = known.information(Shapes())[""]
+        in_factors = []
         for term, factor, size in zip(self.system.terms, at.factors, self._mean_sizes, strict=True):
             scale = weight * term.variance_factor
             signal = scale * (factor**2).sum()
             value += known.unseen / 2 * (np.log1p((size - 1) * signal) - np.log1p(size * signal))
-            slope = (size - 1) / (1 + (size - 1) * signal) - size / (1 + size * signal)
-            in_factors.append(known.unseen * slope * scale * factor)
-        gradient = self._assemble(np.zeros(self.rows), in_shapes, in_factors)
+            derivative = (size - 1) / (1 + (size - 1) * signal) - size / (1 + size * signal)
+            in_factors.append(known.unseen * derivative * scale * factor)
+        gradient = self._chain(at, Partials(np.zeros(self.n_rows), in_shapes, in_factors))
         return self._count * value, self._count * gradient
 
     def minus_half_log(
         self, params: Floats, modes: Floats, are_exact: bool
     ) -> tuple[float, Floats] | None:
         """``-log|I| / 2`` and its gradient; None if I is not positive definite."""
-        at = self._freeze(params)
-        summit = self._summit(at, modes if are_exact else self._find_modes(at, modes), True)
-        if summit is None:
+        at = self._unpack(params)
+        expansion = self._expand(at, modes if are_exact else self._find_modes(at, modes), True)
+        if expansion is None:
             return None
         system = self.system
-        x = self.x[: self._count]  # (coefficients, rows)
-        weights, curvature, known = -summit.table["ee"], summit.curvature, self._orthogonality
+        x = self.fixed.columns[: self._count]  # (coefficients, rows)
+        weights = -expansion.table["ee"]
+        factored = expansion.factored
+        known = self._orthogonality
         resolution = 1.0 if known is None else known.resolution
-        in_shapes = [np.zeros(self.rows) for _ in self.setting.family.symbols]
+        in_shapes = [np.zeros(self.n_rows) for _ in self.setting.family.symbols]
         if known is not None and resolution < 1:
             # The weight of a coarse record falls as the coefficients and the modes spread out,
             # which would reward any variance that lets them. So it is partly that of a typical row.
             typical = known.information(at.shapes)
             weights = resolution * weights + (1 - resolution) * typical[""] * self._ordinary
             in_shapes = [part * self._ordinary for part in self._in_predictors(typical, at.shapes)]
-            if (blended := self._curvature(at, weights)) is None:
+            if (blended := self._factorise(at, weights)) is None:
                 return None
-            curvature = blended
-        predicted = curvature.factor.solve(self._collect(at, x * weights))
-        residuals = x - self._spread(at, predicted)
+            factored = blended
+        predicted = factored.solve(self._to_effects(at, x * weights))
+        residuals = x - self._to_rows(at, predicted)
         root, failed = lapack.dpotrf(residuals * weights @ x.T, lower=1)
         if failed:
             return None
@@ -124,15 +127,15 @@ class _Information(SparseLaplace):
             for left, right in zip(sums, system.split(predicted), strict=True)
         ]
         in_weights = -np.einsum("kn,kn->n", residuals, residuals) / 2
-        partial = Slopes(
-            in_eta=np.zeros(self.rows),
+        partial = Partials(
+            in_eta=np.zeros(self.n_rows),
             in_shapes=[(1 - resolution) * in_weights * part for part in in_shapes],
             in_factors=in_factors,
-            in_modes=np.zeros(system.size),
-            in_bend=-resolution * in_weights,
+            in_levels=-at.prior.derivative_forms(predicted, predicted).sum(axis=0) / 2,
+            in_second=-resolution * in_weights,
         )
         value = -float(np.log(root.diagonal()).sum())
-        gradient = self._gradient(at, summit, partial)
+        gradient = self._gradient(at, expansion, partial)
         if known is None:
             return value, gradient
         extra, in_params = self._to_orthogonal(at, known)
@@ -155,7 +158,7 @@ class CoxReid:
     def evaluate(
         self,
         evaluation: Evaluation,
-        points: int,
+        n_points: int,
         exact: bool,
         near: Adjustment | None,
         is_current: bool,
@@ -167,11 +170,11 @@ class CoxReid:
         found = near
         with np.errstate(all="ignore"):
             if not is_current:
-                found = self._first_order(evaluation, points, near)
+                found = self._first_order(evaluation, n_points, near)
                 if found is not None and near is not None:
                     found = self._carry_hessian(found, near, evaluation)
             if found is not None and exact and not found.is_exact:
-                found = self._difference(found, evaluation, points)
+                found = self._difference(found, evaluation, n_points)
         return found
 
     def _solve_fixed(self, evaluation: Evaluation, sides: Floats) -> Floats:
@@ -180,10 +183,11 @@ class CoxReid:
         return lapack.dgesv(information, sides)[2]
 
     def _first_order(
-        self, evaluation: Evaluation, points: int, near: Adjustment | None
+        self, evaluation: Evaluation, n_points: int, near: Adjustment | None
     ) -> Adjustment | None:
         """The value and the gradient, with a Hessian of zeros."""
-        params, fixed = evaluation.params, self._fixed
+        params = evaluation.params
+        fixed = self._fixed
         found = self._information.minus_half_log(params, *self._plain.joint_modes(evaluation))
         if found is None:
             return None
@@ -196,7 +200,7 @@ class CoxReid:
             multipliers[fixed] = self._solve_fixed(evaluation, partial[fixed])
         else:
             multipliers[:] = near.multipliers
-        product = self._plain.hessian_times(evaluation, multipliers, points)
+        product = self._plain.hessian_times(evaluation, multipliers, n_points)
         if product is None:
             return None
         missed = self._solve_fixed(evaluation, (partial + product)[fixed])
@@ -236,10 +240,11 @@ class CoxReid:
         return np.minimum(abs(evaluation.hessian.diagonal()) ** -0.5, largest)
 
     def _difference(
-        self, found: Adjustment, evaluation: Evaluation, points: int
+        self, found: Adjustment, evaluation: Evaluation, n_points: int
     ) -> Adjustment | None:
         """The Hessian from differences of the gradient along beta(theta)."""
-        params, fixed = evaluation.params, self._fixed
+        params = evaluation.params
+        fixed = self._fixed
         steps = np.sqrt(self._plain.relative_step) * self._rough_errors(evaluation)
         tangents = self._solve_fixed(evaluation, evaluation.hessian[fixed])
         hessian = np.zeros(found.hessian.shape)
@@ -247,8 +252,8 @@ class CoxReid:
             moved = params.copy()
             moved[fixed] += steps[j] * tangents[:, j]
             moved[j] += steps[j]
-            beside = self._plain.evaluate(moved, points, Detail.GUIDE, evaluation)
-            other = self._first_order(beside, points, found) if beside.value > -np.inf else None
+            beside = self._plain.evaluate(moved, n_points, Detail.GUIDE, evaluation)
+            other = self._first_order(beside, n_points, found) if beside.value > -np.inf else None
             if other is None:
                 return None
             hessian[:, j] = (other.gradient - found.gradient) / steps[j]

@@ -1,7 +1,7 @@
 """What every marginal likelihood offers.
 
-Its parameters are the coefficients of an orthonormal design, the family's shapes, and each random
-term's entries. Effects are those of the term's orthonormal columns.
+Its parameters are, in this order: the whitened fixed effects, the family's shapes, the theta of
+each random term's covariance, and any that the terms have among their levels.
 """
 
 from __future__ import annotations
@@ -10,15 +10,19 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from sm_combined.arrays import Floats, Ints
+from sm_combined.covariance.parameters import ParameterBlock
+from sm_combined.covariance.relationship import Relationship
 from sm_combined.design.design import Design
 from sm_combined.families.base import Density, Family, Shapes
 from sm_combined.families.parameters import Role
 from sm_combined.likelihood.shapes import LinkedDensity, ShapeLayout
+from sm_combined.solvers.fixed import FixedEffects
 
 
 class Detail(IntEnum):
@@ -37,19 +41,20 @@ def _empty() -> Floats:
 class Evaluation:
     """The log-likelihood at ``params``, by independent unit; a crossed design is one unit.
 
-    The last five fields are for the likelihood that made it, to start the next one from.
+    The fields from ``modes`` on let the likelihood that made it start its next evaluation nearby.
     """
 
     params: Floats
-    values: Floats
+    values: Floats  # (units,)
     detail: Detail = Detail.VALUE
     scores: Floats = field(default_factory=_empty)  # (parameters, units)
     hessian: Floats = field(default_factory=_empty)
-    modes: Floats = field(default_factory=_empty)
-    d_modes: Floats = field(default_factory=_empty)
+    modes: Floats = field(default_factory=_empty)  # of the random effects
+    d_modes: Floats = field(default_factory=_empty)  # their derivatives in the parameters
+    #: Of conditional variances: each group's under quadrature, each row's under propagation.
     roots: Floats = field(default_factory=_empty)
-    sites: Floats = field(default_factory=_empty)
-    maker: tuple[type, int] | None = None  # the kind of likelihood, and its points
+    sites: Floats = field(default_factory=_empty)  # of expectation propagation
+    maker: tuple[type, int] | None = None  # the kind of likelihood, and its number of points
 
     @property
     def value(self) -> float:
@@ -58,34 +63,28 @@ class Evaluation:
 
 
 class TermPosterior(NamedTuple):
-    """One term's effects given the data, to second order."""
+    """One term's whitened effects given the data, to second order."""
 
     modes: Floats  # (levels, effects)
     covariances: Floats  # (levels, effects, effects)
     d_modes: Floats  # (parameters, levels, effects)
 
 
-class Posterior(NamedTuple):
-    """Every term's effects, and the variance that they leave in each row's predictor."""
-
-    terms: list[TermPosterior]
-    row_variances: Floats
-
-
 @dataclass(frozen=True)
 class Setting:
-    """A model as the likelihoods take it.
-
-    ``exog @ whiten`` is orthonormal, and ``centre`` is taken off the family's shape covariate.
-    """
+    """A model as the likelihoods take it. It owns the layout of their parameters."""
 
     family: Family
     design: Design
-    whiten: Floats
-    centre: Floats
+    fixed: FixedEffects
+    centre: Floats  # is taken off the family's shape covariate
     unit: float  # a typical size of the predictor's parts
-    n_finite: int  # the first so many columns of ``whiten`` have finite coefficients
+    n_finite: int  # the first so many whitened fixed effects are finite
     lowest_overdispersion: float = 0.0
+
+    @property
+    def whiten(self) -> Floats:
+        return self.fixed.whiten
 
     @cached_property
     def layout(self) -> ShapeLayout:
@@ -101,10 +100,32 @@ class Setting:
         return LinkedDensity(density, self.layout, rows) if self.design.submodels else density
 
     @cached_property
+    def parameter_blocks(self) -> list[tuple[ParameterBlock, slice]]:
+        """Each term's covariance and then each term's level parameters, with their positions."""
+        terms = self.design.terms
+        blocks = [*(term.covariance for term in terms), *(term.level_parameters for term in terms)]
+        ends = accumulate((block.count for block in blocks), initial=self.shape_slice.stop)
+        return [(block, slice(*pair)) for block, pair in zip(blocks, pairwise(ends), strict=True)]
+
+    @cached_property
     def term_slices(self) -> list[slice]:
-        counts = [len(term.parameter_names) for term in self.design.terms]
-        ends = self.shape_slice.stop + np.cumsum(counts, dtype=int)
-        return [slice(int(end) - count, int(end)) for end, count in zip(ends, counts, strict=True)]
+        """The positions of each term's covariance."""
+        return [at for _, at in self.parameter_blocks[: len(self.design.terms)]]
+
+    @cached_property
+    def covariance_slice(self) -> slice:
+        """Those of all of them."""
+        last = (self.term_slices or [self.shape_slice])[-1]
+        return slice(self.shape_slice.stop, last.stop)
+
+    @cached_property
+    def n_params(self) -> int:
+        return self.parameter_blocks[-1][1].stop if self.design.terms else self.shape_slice.stop
+
+    def relationships(self, params: Floats) -> list[Relationship | None]:
+        """Each term's, at these parameters."""
+        pairs = zip(self.design.terms, self.parameter_blocks[len(self.design.terms) :], strict=True)
+        return [term.relationship and term.relationship.at(params[at]) for term, (_, at) in pairs]
 
     @cached_property
     def rounding_error(self) -> float:
@@ -114,11 +135,10 @@ class Setting:
         return own + sum(relationship.rounding_error for relationship in related)
 
     @cached_property
-    def errors(self) -> Floats:
-        """Of measurements: what least squares on the fixed effects leaves."""
-        exog, left = self.design.exog, self.design.response.recorded + self.centre
-        left = left - self.design.offset
-        return left - exog @ (self.whiten @ (left @ exog @ self.whiten)) / left.size
+    def least_squares_residuals(self) -> Floats:
+        """What the fixed effects alone leave of measurements."""
+        response = self.design.response.recorded + self.centre - self.design.offset
+        return response - self.fixed.times(self.fixed.project(response))
 
     def shapes(self, params: Floats) -> Shapes:
         return self.layout.shapes(params)
@@ -141,7 +161,7 @@ class Likelihood(ABC):
     #: The most rows that quadrature holds in memory for all its nodes at once.
     largest_group = 1
     #: The cost of a fit for each row and node, relative to that of one grouping factor.
-    dearness = 1.0
+    relative_cost = 1.0
     #: Whether evaluations have values and scores for each group or row.
     by_unit = False
     #: The relative step of a difference of gradients, which has to stand above their rounding.
@@ -151,7 +171,7 @@ class Likelihood(ABC):
         self.setting = setting
 
     def evaluate(
-        self, params: Floats, points: int, detail: Detail, near: Evaluation | None = None
+        self, params: Floats, n_points: int, detail: Detail, near: Evaluation | None = None
     ) -> Evaluation:
         """The log-likelihood by a rule of this many points; minus infinity where it has no value.
 
@@ -161,18 +181,18 @@ class Likelihood(ABC):
         if self.setting.is_in_range(params):
             near = near if near is not None and near.value > -np.inf else None
             with np.errstate(all="ignore"):
-                found = self._evaluate(params, points, detail, near)
+                found = self._evaluate(params, n_points, detail, near)
                 if found is None and near is not None:
-                    found = self._evaluate(params, points, detail, None)
+                    found = self._evaluate(params, n_points, detail, None)
         return found or Evaluation(params, np.full(1, -np.inf))
 
     @abstractmethod
     def _evaluate(
-        self, params: Floats, points: int, detail: Detail, near: Evaluation | None
+        self, params: Floats, n_points: int, detail: Detail, near: Evaluation | None
     ) -> Evaluation | None:
         """None if the modes are not found."""
 
-    def hessian_times(self, evaluation: Evaluation, vector: Floats, points: int) -> Floats | None:
+    def hessian_times(self, evaluation: Evaluation, vector: Floats, n_points: int) -> Floats | None:
         """The true Hessian times a vector of fixed effects; None if it cannot be had."""
         return evaluation.hessian @ vector
 
@@ -181,5 +201,8 @@ class Likelihood(ABC):
         return evaluation.modes, True
 
     @abstractmethod
-    def posterior(self, evaluation: Evaluation) -> Posterior:
-        """The effects at an evaluation that has derivatives."""
+    def term_posteriors(self, evaluation: Evaluation) -> tuple[list[TermPosterior], Floats]:
+        """Each term's effects, and the variance that all leave in each row's predictor.
+
+        The evaluation must have derivatives.
+        """

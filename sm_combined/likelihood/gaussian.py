@@ -20,12 +20,25 @@ from scipy import sparse
 
 from sm_combined.arrays import Floats
 from sm_combined.families.parameters import Role
-from sm_combined.likelihood.base import Detail, Evaluation, Posterior, Setting, TermPosterior
-from sm_combined.likelihood.henderson import Equations, Slopes, StiffEquations, UniformEquations
-from sm_combined.likelihood.sparse import SparseLikelihood
-from sm_combined.likelihood.system import Curvature, MixedSystem
+from sm_combined.likelihood.base import Detail, Evaluation, Setting, TermPosterior
+from sm_combined.likelihood.henderson import (
+    Equations,
+    StiffEquations,
+    UniformEquations,
+    VariancePartials,
+)
+from sm_combined.likelihood.sparse import LEAST_SIZE, SparseLikelihood, symmetric_from_columns
+from sm_combined.solvers.system import FactoredSystem, MixedSystem
 
+# From so many fixed effects on, stored cross-products are faster than passes over the rows.
 _MANY_COEFFICIENTS = 12
+# An eigenvalue of a covariance below this share of the variances is the rounding of zero.
+_ZERO_EIGENVALUE = 1e-15
+# The floor of a residual variance, as a share of the total. Where zero is a possible estimate the
+# gradient must still be accurate there. Elsewhere the floor only keeps the weights finite.
+_FLOOR_NEAR_ZERO = 1e-6
+_FLOOR_OF_ROUNDING = 1e-16
+_STEP_AT_FLOOR = 1e-3
 # Below this share of the total, a residual variance costs the plain equations four digits.
 _STIFF_SHARE = 1e-4
 # A central difference over this share of a standard error is right to about its square.
@@ -43,128 +56,145 @@ class GaussianLikelihood(SparseLikelihood):
         self, setting: Setting, system: MixedSystem, response: Floats, restricted: bool
     ) -> None:
         super().__init__(setting, system)
-        self._response, self._restricted = response - setting.design.offset, restricted
+        self._response = response - setting.design.offset
+        self._restricted = restricted
         # REML is reported for the user's own columns, as other programs have it.
-        self._constant = restricted * np.linalg.slogdet(setting.whiten)[1]
+        self._constant = np.linalg.slogdet(setting.whiten)[1] if restricted else 0.0
         #: The positions of the terms that are in the system.
         self.kept = list(range(len(setting.design.terms)))
-        #: Each term's covariance, in the form that the equations have slopes in.
+        #: Each term's covariance, in the form that the equations have derivatives in.
         self.covariances = [term.covariance for term in setting.design.terms]
 
     @abstractmethod
-    def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
-        """Each row's residual variance, and its derivatives as (shapes, rows)."""
+    def _residual_variances(self, shapes: Floats) -> tuple[Floats, Floats]:
+        """That of each row, and its derivatives as (shapes, rows)."""
 
     def _cross_products(self, weights: Floats) -> list[Floats]:
         return self.system.cross_products(weights)
 
-    def _factorise(self, params: Floats, products: list[Floats], least: float) -> Curvature | None:
-        """H, where ``least`` is the smallest residual variance."""
-        factors, signs = [], []
+    def _factorise(
+        self, params: Floats, products: list[Floats], least_variance: float
+    ) -> FactoredSystem | None:
+        """H, given the smallest residual variance."""
+        factors = []
+        signs = []
         for t in self.kept:
             matrix = self.covariances[t].whitened(params[self.setting.term_slices[t]])
             if not np.isfinite(matrix).all():
                 return None
-            # An invertible L, however small, lets the slopes in D be read off at a boundary too.
+            # An invertible L, however small, lets the derivatives be read off at a boundary too.
             values, vectors = np.linalg.eigh(matrix)
-            floor = 1e-15 * (abs(values).max() + least)
+            floor = _ZERO_EIGENVALUE * (abs(values).max() + least_variance)
             signs.append(np.where(values < -floor, -1.0, 1.0))
             factors.append(vectors * np.sqrt(abs(values).clip(floor)))
-        return self.system.factorise(products, factors, signs)
+        relationships = self.setting.relationships(params)
+        prior = self.system.prior([relationships[t] for t in self.kept])
+        return self.system.factorise(products, factors, prior, signs)
 
-    def _moves(self, params: Floats) -> list[Floats]:
+    def _residuals(self, params: Floats) -> Floats:
+        return self._response - self.fixed.times(params[: self.fixed.size])
+
+    def _covariance_derivatives(self, params: Floats) -> list[Floats]:
         pairs = zip(self.covariances, self.setting.term_slices, strict=True)
         return [covariance.derivatives(params[at]) for covariance, at in pairs]
 
     def equations(self, params: Floats) -> Equations | None:
         """None if the marginal covariance is not positive definite."""
         shapes = np.maximum(params[self.setting.shape_slice], self._floors)
-        variances, slopes = self._residuals(shapes)
+        variances, derivatives = self._residual_variances(shapes)
         weights = 1 / variances
-        curvature = self._factorise(params, self._cross_products(weights), variances.min())
-        if curvature is None:
+        factored = self._factorise(params, self._cross_products(weights), variances.min())
+        if factored is None:
             return None
-        errors = self._response - params[: len(self.x)] @ self.x
-        return Equations(curvature, self.x, errors, weights, slopes, self._moves(params))
+        return Equations(
+            factored,
+            self.fixed.columns,
+            self._residuals(params),
+            weights,
+            derivatives,
+            self._covariance_derivatives(params),
+        )
 
     def in_system(self, weights: sparse.csr_array) -> sparse.csr_array:
         """Weights on all the random effects, as weights on those of the system."""
         return weights
 
-    def _gradient(self, equations: Equations, slopes: Slopes) -> Floats:
-        return np.concatenate([equations.fixed_scores(), equations.chain(slopes)])
+    def _gradient(self, equations: Equations, partials: VariancePartials) -> Floats:
+        return np.concatenate([equations.fixed_scores(), equations.chain(partials)])
 
     def _solve(
-        self, params: Floats, points: int, derivatives: bool, near: Evaluation | None
+        self, params: Floats, n_points: int, derivatives: bool, near: Evaluation | None
     ) -> Evaluation | None:
-        equations, setting = self.equations(params), self.setting
+        equations = self.equations(params)
         if equations is None:
             return None
         values = np.array([equations.log_likelihood(self._restricted) + self._constant])
-        below = (params[setting.shape_slice] - self._floors).clip(None, 0)
-        modes = equations.effects(equations.of_errors.u)
-        if not derivatives and not below.any():
+        below_floors = (params[self.setting.shape_slice] - self._floors).clip(None, 0)
+        modes = equations.effects(equations.of_residuals.u)
+        if not derivatives and not below_floors.any():
             return Evaluation(params, values, modes=modes)
-        slopes = equations.slopes(self._restricted)
-        values += below @ slopes.in_residuals
+        partials = equations.partials(self._restricted)
+        values += below_floors @ partials.in_residuals
         average, mixed = equations.average_information()
-        absorbed = equations.covariance_root @ mixed
-        # Such that the average information is what remains once the fixed effects are absorbed.
-        joint = average + absorbed.T @ absorbed
+        explained = equations.covariance_root @ mixed
+        # Such that the average information is what remains once the fixed effects are eliminated.
+        joint = average + explained.T @ explained
         hessian = -np.block([[equations.information, mixed], [mixed.T, (joint + joint.T) / 2]])
-        for t, at in enumerate(setting.term_slices):
-            hessian[at, at] += self.covariances[t].bend(params[at], slopes.in_covariances[t])
-        scores = self._gradient(equations, slopes)[:, None]
+        for t, at in enumerate(self.setting.term_slices):
+            in_covariance = partials.in_covariances[t]
+            hessian[at, at] += self.covariances[t].whitened_hessian(params[at], in_covariance)
+        scores = self._gradient(equations, partials)[:, None]
         return Evaluation(params, values, Detail.GUIDE, scores, hessian, modes)
 
-    def _gradient_beside(self, base: Evaluation, params: Floats, points: int) -> Floats | None:
+    def _gradient_beside(self, base: Evaluation, params: Floats, n_points: int) -> Floats | None:
         equations = self.equations(params)
-        return self._gradient(equations, equations.slopes(self._restricted)) if equations else None
+        if equations is None:
+            return None
+        return self._gradient(equations, equations.partials(self._restricted))
 
     def _differenced(self, params: Floats) -> range:
-        return range(len(self.x), params.size)
+        return range(self.fixed.size, params.size)
 
-    def _kept_posteriors(self, equations: Equations, evaluation: Evaluation) -> list[TermPosterior]:
+    def _kept_posteriors(self, equations: Equations) -> list[TermPosterior]:
         """As in Henderson's equations, the modes move with the fixed effects only."""
         system = self.system
-        moves = np.zeros((evaluation.params.size, system.size))
-        moves[: len(self.x)] = -equations.design_effects
-        modes, d_modes = (
-            system.split(equations.effects(u)) for u in (equations.of_errors.u, moves)
-        )
-        return list(map(TermPosterior, modes, equations.curvature.level_covariances(), d_modes))
+        d_u = np.zeros((self.setting.n_params, system.size))
+        d_u[: self.fixed.size] = -equations.design_effects
+        modes = system.split(equations.effects(equations.of_residuals.u))
+        d_modes = system.split(equations.effects(d_u))
+        return list(map(TermPosterior, modes, equations.factored.level_covariances(), d_modes))
 
-    def posterior(self, evaluation: Evaluation) -> Posterior:
+    def term_posteriors(self, evaluation: Evaluation) -> tuple[list[TermPosterior], Floats]:
         equations = self.equations(evaluation.params)
         assert equations is not None
-        terms = self._kept_posteriors(equations, evaluation)
-        return Posterior(terms, equations.curvature.row_variances(self.rows))
+        return self._kept_posteriors(equations), equations.factored.row_variances(self.n_rows)
 
 
 class EstimatedResiduals(GaussianLikelihood):
     """The linear mixed model. Its shapes give the residual variances."""
 
     def __init__(self, setting: Setting, system: MixedSystem, restricted: bool) -> None:
-        design = setting.design
-        super().__init__(setting, system, design.response.recorded + setting.centre, restricted)
+        response = setting.design.response.recorded + setting.centre
+        super().__init__(setting, system, response, restricted)
         part = setting.layout.part(Role.RESIDUAL)
-        self._columns = self.shape_columns[part.symbol] if part else np.empty((0, self.rows))
+        self._columns = self.shape_columns[part.symbol] if part else np.empty((0, self.n_rows))
         self._is_linked = part is not None and part.is_linked
         if part is not None and not part.is_linked:
-            # A residual variance can be zero only with about as many effects as rows.
-            can_vanish = system.size >= self._columns.sum(axis=1).min() - len(setting.whiten)
-            sizes: Floats | float = setting.unit**2
+            n_rows = self._columns.sum(axis=1)
+            totals: Floats | float = setting.unit**2
             if part.submodel:  # its levels can be traits in different units
-                own = self._columns @ setting.errors**2 / self._columns.sum(axis=1)
-                sizes = np.where(own > 1e-20 * sizes, np.minimum(own, sizes), sizes)
-            self._floors = (1e-6 if can_vanish else 1e-16) * sizes
+                own = self._columns @ setting.least_squares_residuals**2 / n_rows
+                totals = np.where(own > 1e-20 * totals, np.minimum(own, totals), totals)
+            # A residual variance can be zero only with about as many effects as rows.
+            can_vanish = system.size >= n_rows.min() - self.fixed.size
+            self._floors = (_FLOOR_NEAR_ZERO if can_vanish else _FLOOR_OF_ROUNDING) * totals
 
     def _step(self, params: Floats) -> float:
         if np.any(self._floors < 0):
             return super()._step(params)
         # The gradient loses a digit for each that a residual variance falls towards its floor.
         nearness = self._floors / np.maximum(params[self.setting.shape_slice], self._floors)
-        return max(super()._step(params), 1e-3 * float(np.sqrt(nearness.max())))
+        return max(super()._step(params), _STEP_AT_FLOOR * float(np.sqrt(nearness.max())))
 
     def _units(self, params: Floats) -> Floats:
         units = super()._units(params)
@@ -175,46 +205,46 @@ class EstimatedResiduals(GaussianLikelihood):
         return bool(variances.min() < _STIFF_SHARE * self.setting.unit**2)
 
     def _difference(
-        self, base: Evaluation, points: int, columns: range, known: Floats
+        self, base: Evaluation, n_points: int, columns: range, known: Floats
     ) -> Evaluation | None:
         shapes = base.params[self.setting.shape_slice]
         # At a floor the likelihood has a kink, which a long step would cross.
         is_off_floor = np.all(shapes > 2 * self._floors)
         is_diagonal = len(self.kept) == len(self.setting.design.terms)
         found = None
-        if is_off_floor and is_diagonal and self._is_stiff(self._residuals(shapes)[0]):
-            found = self._central_difference(base, points, columns)
-        return found or super()._difference(base, points, columns, known)
+        if is_off_floor and is_diagonal and self._is_stiff(self._residual_variances(shapes)[0]):
+            found = self._central_difference(base, n_points, columns)
+        return found or super()._difference(base, n_points, columns, known)
 
     def _central_difference(
-        self, base: Evaluation, points: int, columns: range
+        self, base: Evaluation, n_points: int, columns: range
     ) -> Evaluation | None:
         """The exact Hessian, by steps long enough to stand above a stiff gradient's noise."""
         hessian = base.hessian.copy()
         errors = 1 / np.sqrt(abs(hessian.diagonal()) + np.finfo(float).tiny)
-        sizes = np.maximum(abs(base.params), 0.1 * self._units(base.params))
+        sizes = np.maximum(abs(base.params), LEAST_SIZE * self._units(base.params))
         if not self._is_linked:  # a step must leave a variance positive, however small that is
             sizes[self.setting.shape_slice] = base.params[self.setting.shape_slice]
         for j in columns:
             step = np.zeros(base.params.size)
             step[j] = _CENTRAL_STEP * min(errors[j], sizes[j])
-            above = self._gradient_beside(base, base.params + step, points)
-            below = self._gradient_beside(base, base.params - step, points)
+            above = self._gradient_beside(base, base.params + step, n_points)
+            below = self._gradient_beside(base, base.params - step, n_points)
             if above is None or below is None:
                 return None
             hessian[:, j] = (above - below) / (2 * step[j])
-        hessian[columns.start :, : columns.start] = hessian[: columns.start, columns.start :].T
-        return replace(base, hessian=(hessian + hessian.T) / 2)
+        return replace(base, hessian=symmetric_from_columns(hessian, columns.start))
 
-    def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
+    def _residual_variances(self, shapes: Floats) -> tuple[Floats, Floats]:
         linear = np.dot(shapes, self._columns)
         if not self._is_linked:
             return linear, self._columns
-        return np.exp(linear), self._columns * np.exp(linear)
+        variances = np.exp(linear)
+        return variances, self._columns * variances
 
     @cached_property
     def _unweighted(self) -> list[Floats]:
-        return self.system.cross_products(np.ones(self.rows))
+        return self.system.cross_products(np.ones(self.n_rows))
 
     def _cross_products(self, weights: Floats) -> list[Floats]:
         if self.setting.design.submodels:
@@ -223,7 +253,8 @@ class EstimatedResiduals(GaussianLikelihood):
 
     @cached_property
     def _design_products(self) -> tuple[Floats, Floats]:
-        return self.x @ self.x.T, self.system.to_effects(self.x)
+        gram = self.fixed.gram(np.ones(self.n_rows))
+        return gram, self.system.to_effects(self.fixed.columns)
 
     def equations(self, params: Floats) -> Equations | None:
         found = super().equations(params)
@@ -231,7 +262,7 @@ class EstimatedResiduals(GaussianLikelihood):
             return None
         if self._is_stiff(1 / found.weights):
             return StiffEquations(**vars(found))
-        if self.setting.design.submodels or len(self.x) < _MANY_COEFFICIENTS:
+        if self.setting.design.submodels or self.fixed.size < _MANY_COEFFICIENTS:
             return found
         gram, sums = self._design_products
         return UniformEquations(**vars(found), gram=gram, sums=sums)
@@ -255,13 +286,13 @@ class PseudoResiduals(GaussianLikelihood):
         floors = {Role.OVERDISPERSION: setting.lowest_overdispersion * (1 - 1e-6), Role.SCALE: 1e-9}
         self._floors = np.array([floors[role] for role in self._roles])
 
-    def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
+    def _residual_variances(self, shapes: Floats) -> tuple[Floats, Floats]:
         values = dict(zip(self._roles, shapes, strict=True))
         scale = values.get(Role.SCALE, 1.0)
         unscaled = self._known + values.get(Role.OVERDISPERSION, 0.0)
-        derivatives = {Role.OVERDISPERSION: np.full(self.rows, scale), Role.SCALE: unscaled}
+        derivatives = {Role.OVERDISPERSION: np.full(self.n_rows, scale), Role.SCALE: unscaled}
         stacked = np.array([derivatives[role] for role in self._roles])
-        return scale * unscaled, stacked.reshape(-1, self.rows)
+        return scale * unscaled, stacked.reshape(-1, self.n_rows)
 
 
 class KnownResiduals(GaussianLikelihood):
@@ -273,5 +304,5 @@ class KnownResiduals(GaussianLikelihood):
         super().__init__(setting, system, working, restricted=False)
         self._variances = variances
 
-    def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
-        return self._variances, np.zeros((shapes.size, self.rows))
+    def _residual_variances(self, shapes: Floats) -> tuple[Floats, Floats]:
+        return self._variances, np.zeros((shapes.size, self.n_rows))

@@ -4,28 +4,30 @@ from __future__ import annotations
 
 from dataclasses import replace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from sm_combined.arrays import Floats
 from sm_combined.families.base import Shapes
-from sm_combined.likelihood.base import (
-    Detail,
-    Evaluation,
-    Likelihood,
-    Posterior,
-    Setting,
-    TermPosterior,
-)
+from sm_combined.likelihood.base import Detail, Evaluation, Likelihood, Setting, TermPosterior
 from sm_combined.likelihood.blocks import Block
-from sm_combined.likelihood.modes import Peaks, describe_peaks, find_modes, follow_peaks
+from sm_combined.likelihood.modes import Modes, describe_modes, differentiate_modes, find_modes
 from sm_combined.likelihood.quadrature import differentiate, integrate
 from sm_combined.likelihood.rules import gauss_hermite
 from sm_combined.parallel import in_threads
 
+# Groups are taken in blocks of about so many rows, and rows times nodes, which stay in the cache.
 _BLOCK_ROWS = 8192
-_BLOCK_CELLS = 2**18  # rows times nodes
+_BLOCK_CELLS = 2**18
 _THREADED_CELLS = 2**21  # with fewer, threads lose more on fresh memory than they gain
+
+
+class _Factor(NamedTuple):
+    """The term's L, and its derivatives in all parameters, as (parameters, effects, effects)."""
+
+    matrix: Floats
+    derivatives: Floats
 
 
 class GroupedLikelihood(Likelihood):
@@ -36,79 +38,89 @@ class GroupedLikelihood(Likelihood):
     def __init__(self, setting: Setting) -> None:
         super().__init__(setting)
         self._term = term = next(iter(setting.design.terms), None)
-        rows = setting.design.offset.size
-        self._order, self._starts = np.arange(rows), np.arange(rows + 1)
-        self._d_factor = np.zeros((setting.shape_slice.stop, 0, 0))
+        n_rows = setting.design.offset.size
+        self._order = np.arange(n_rows)  # of the rows, by group
+        self._starts = np.arange(n_rows + 1)  # of each group in that order
         if term is not None:
-            basis = term.covariance.basis
             # NumPy sorts 16-bit keys in linear time.
             keys = term.codes.astype(np.min_scalar_type(len(term.levels)))
             self._order = np.argsort(keys, kind="stable")
             self._starts = np.concatenate([[0], np.cumsum(term.sizes[term.sizes > 0])])
-            self._d_factor = np.concatenate(
-                [np.zeros((len(self._d_factor), *basis.shape[1:])), basis]
-            )
-            self.dimensions, self.largest_group = basis.shape[1], int(term.sizes.max())
+            self.dimensions = len(term.effects)
+            self.largest_group = int(term.sizes.max())
         self._blocks_by_size: tuple[int, list[Block]] = (0, [])
 
     def _block(self, first: int, last: int) -> Block:
-        setting, design, term = self.setting, self.setting.design, self._term
+        setting = self.setting
         rows = self._order[self._starts[first] : self._starts[last]]
         z = np.empty((0, rows.size))
-        if term is not None:
-            z = np.dot(term.covariance.whiten.T, term.design[rows].T)
+        if self._term is not None:
+            z = np.dot(self._term.covariance.whiten.T, self._term.design[rows].T)
         return Block(
-            x=np.dot(setting.whiten.T, design.exog.take(rows, axis=0).T),
+            x=setting.fixed.columns.take(rows, axis=1),
             z=z,
-            offset=design.offset[rows],
+            offset=setting.design.offset[rows],
             density=setting.density(rows),
             shape_columns=setting.layout.columns(rows),
             starts=self._starts[first : last + 1] - self._starts[first],
             groups=slice(first, last),
-            n_params=len(self._d_factor),
+            n_params=setting.n_params,
         )
 
-    def _blocks(self, nodes: int) -> list[Block]:
-        rows, total = _BLOCK_ROWS, self._order.size
-        while rows > 1 and min(rows, total) * nodes > _BLOCK_CELLS:
-            rows //= 2
+    def _blocks(self, n_nodes: int) -> list[Block]:
+        total = self._order.size
+        n_rows = _BLOCK_ROWS
+        while n_rows > 1 and min(n_rows, total) * n_nodes > _BLOCK_CELLS:
+            n_rows //= 2
         size, blocks = self._blocks_by_size
-        if size != rows:
-            wanted = np.append(np.arange(0, total, rows), total)
+        if size != n_rows:
+            wanted = np.append(np.arange(0, total, n_rows), total)
             cuts = np.unique(np.searchsorted(self._starts, wanted)).tolist()
             blocks = [self._block(*pair) for pair in pairwise(cuts)]
-            self._blocks_by_size = (rows, blocks)
+            self._blocks_by_size = (n_rows, blocks)
         return blocks
 
+    def _factor(self, params: Floats) -> _Factor:
+        assert self._term is not None
+        covariance = self._term.factored_covariance
+        at = self.setting.covariance_slice
+        derivatives = np.zeros((params.size, self.dimensions, self.dimensions))
+        derivatives[at] = covariance.factor_derivatives(params[at])
+        return _Factor(covariance.factor(params[at]), derivatives)
+
     def _evaluate(
-        self, params: Floats, points: int, detail: Detail, near: Evaluation | None
+        self, params: Floats, n_points: int, detail: Detail, near: Evaluation | None
     ) -> Evaluation | None:
-        derivatives, shapes = detail > Detail.VALUE, self.setting.shapes(params)
-        units, size, count = self._starts.size - 1, self.dimensions, params.size * derivatives
+        shapes = self.setting.shapes(params)
+        n_groups = self._starts.size - 1
+        size = self.dimensions
+        count = 0 if detail == Detail.VALUE else params.size
         out = Evaluation(
             params,
-            values=np.empty(units),
-            detail=Detail.EXACT if derivatives else Detail.VALUE,
-            scores=np.empty((count, units)),
+            values=np.empty(n_groups),
+            detail=Detail.EXACT if detail else Detail.VALUE,
+            scores=np.empty((count, n_groups)),
             hessian=np.zeros((count, count)),
-            modes=np.empty((size, units)),
-            roots=np.empty((size, size, units)),
-            d_modes=np.empty((count, size, units)),
+            modes=np.empty((size, n_groups)),
+            roots=np.empty((size, size, n_groups)),
+            d_modes=np.empty((count, size, n_groups)),
         )
 
         def add(block: Block) -> Floats | None:
             """Fill in the block's own groups, and give its part of the Hessian."""
-            own, groups = replace(out, hessian=np.zeros((count, count))), block.groups
+            own = replace(out, hessian=np.zeros((count, count)))
             if self._term is None:
                 self._add_rows(block, shapes, own)
-            elif not self._add_groups(block, shapes, points, near, own):
+            elif not self._add_groups(block, shapes, n_points, near, own):
                 return None
+            groups = block.groups
             block.add_constants(shapes, own.values[groups], own.scores[:, groups], own.hessian)
             return own.hessian
 
         # The blocks and the order of the sum are fixed, so the number of threads changes no digit.
-        blocks = self._blocks(points**size)
-        for hessian in in_threads(add, blocks, self._order.size * points**size > _THREADED_CELLS):
+        n_nodes = n_points**size
+        is_large = self._order.size * n_nodes > _THREADED_CELLS
+        for hessian in in_threads(add, self._blocks(n_nodes), is_large):
             if hessian is None:
                 return None
             out.hessian[...] += hessian
@@ -123,42 +135,49 @@ class GroupedLikelihood(Likelihood):
             out.hessian[...] += block.hessian(table)
 
     def _add_groups(
-        self, block: Block, shapes: Shapes, points: int, near: Evaluation | None, out: Evaluation
+        self, block: Block, shapes: Shapes, n_points: int, near: Evaluation | None, out: Evaluation
     ) -> bool:
-        params, groups, derivatives = out.params, block.groups, bool(out.detail)
-        fixed, factor = block.fixed_part(params), np.einsum("p,pij->ij", params, self._d_factor)
-        settled = near is not None and np.array_equal(params, near.params)
+        assert self._term is not None
+        params = out.params
+        groups = block.groups
+        fixed = block.fixed_part(params)
+        factor, d_factor = self._factor(params)
+        is_known = near is not None and np.array_equal(params, near.params)
         start = np.zeros(out.modes[:, groups].shape) if near is None else near.modes[:, groups]
-        if near is not None and near.detail and not settled:
+        if near is not None and near.detail and not is_known:
             start = start + np.einsum("p,pig->ig", params - near.params, near.d_modes[:, :, groups])
-        modes = start if settled else find_modes(block, fixed, shapes, factor, start)
+        modes = start if is_known else find_modes(block, fixed, shapes, factor, start)
         if modes is None:
             return False
-        if settled and near is not None and not derivatives and points > 1:
-            peaks = Peaks(modes, near.roots[:, :, groups], {}, np.empty(0))
+        if is_known and near is not None and not out.detail and n_points > 1:
+            at_modes = Modes(modes, near.roots[:, :, groups], {}, np.empty(0))
         else:
-            peaks = describe_peaks(block, fixed, shapes, factor, modes, derivatives)
-        grid = gauss_hermite(points, self.dimensions)
-        integral = integrate(block, fixed, shapes, factor, peaks, grid, derivatives)
+            at_modes = describe_modes(block, fixed, shapes, factor, modes, bool(out.detail))
+        grid = gauss_hermite(n_points, self.dimensions)
+        integral = integrate(block, fixed, shapes, factor, at_modes, grid, bool(out.detail))
         out.values[groups] = integral.values
-        out.modes[:, groups], out.roots[:, :, groups] = modes, peaks.roots
-        if derivatives:
-            motion = follow_peaks(block, peaks, factor, self._d_factor)
-            out.scores[:, groups], hessian = differentiate(
-                block, factor, self._d_factor, peaks, motion, integral, grid
-            )
-            out.hessian[...] += hessian
-            out.d_modes[:, :, groups] = motion.d_placement[:, :, 0]
+        out.modes[:, groups] = modes
+        out.roots[:, :, groups] = at_modes.roots
+        if out.detail:
+            d_modes = differentiate_modes(block, at_modes, factor, d_factor)
+            found = differentiate(block, factor, d_factor, at_modes, d_modes, integral, grid)
+            out.scores[:, groups] = found.scores
+            out.hessian[...] += found.hessian
+            out.d_modes[:, :, groups] = d_modes.d_placement[:, :, 0]
+            covariance = self._term.factored_covariance
+            if not covariance.has_linear_factor:
+                at = self.setting.covariance_slice
+                out.hessian[at, at] += covariance.factor_hessian(params[at], found.in_factor)
         return True
 
     def random_part(self, evaluation: Evaluation) -> Floats:
         """What the modes add to each row's predictor."""
-        assert self._term is not None
-        term, factor = self._term, np.einsum("p,pij->ij", evaluation.params, self._d_factor)
-        effects = (term.covariance.whiten @ factor @ evaluation.modes).T
-        return np.einsum(
-            "ij,ij->i", term.design, effects[(np.cumsum(term.sizes > 0) - 1)[term.codes]]
-        )
+        term = self._term
+        if term is None:
+            return np.zeros(self._order.size)
+        effects = term.covariance.whiten @ self._factor(evaluation.params).matrix @ evaluation.modes
+        group_of_level = np.cumsum(term.sizes > 0) - 1
+        return np.einsum("ij,ij->i", term.design, effects.T[group_of_level[term.codes]])
 
     def joint_modes(self, evaluation: Evaluation) -> tuple[Floats, bool]:
         if self._term is None:
@@ -167,19 +186,21 @@ class GroupedLikelihood(Likelihood):
         modes[self._term.sizes > 0] = evaluation.modes.T
         return modes.ravel(), True
 
-    def posterior(self, evaluation: Evaluation) -> Posterior:
+    def term_posteriors(self, evaluation: Evaluation) -> tuple[list[TermPosterior], Floats]:
         term = self._term
         if term is None:
-            return Posterior([], np.zeros(self._order.size))
-        factor, recorded = np.einsum("p,pij->ij", evaluation.params, self._d_factor), term.sizes > 0
+            return [], np.zeros(self._order.size)
+        factor, d_factor = self._factor(evaluation.params)
         widths = np.einsum("ij,jkg->gik", factor, evaluation.roots)
-        moves = factor @ evaluation.d_modes + self._d_factor @ evaluation.modes
+        d_effects = factor @ evaluation.d_modes + d_factor @ evaluation.modes
         # A level without records keeps its prior.
-        modes = np.zeros((recorded.size, self.dimensions))
-        covariances = np.tile(factor @ factor.T, (recorded.size, 1, 1))
-        d_modes = np.zeros((len(moves), *modes.shape))
-        modes[recorded], d_modes[:, recorded] = (factor @ evaluation.modes).T, moves.swapaxes(1, 2)
-        covariances[recorded] = np.einsum("gik,gjk->gij", widths, widths)
+        is_recorded = term.sizes > 0
+        modes = np.zeros((is_recorded.size, self.dimensions))
+        modes[is_recorded] = (factor @ evaluation.modes).T
+        covariances = np.tile(factor @ factor.T, (is_recorded.size, 1, 1))
+        covariances[is_recorded] = np.einsum("gik,gjk->gij", widths, widths)
+        d_modes = np.zeros((len(d_effects), *modes.shape))
+        d_modes[:, is_recorded] = d_effects.swapaxes(1, 2)
         z = term.design @ term.covariance.whiten
-        by_row = np.einsum("ni,nij,nj->n", z, covariances[term.codes], z)
-        return Posterior([TermPosterior(modes, covariances, d_modes)], by_row)
+        row_variances = np.einsum("ni,nij,nj->n", z, covariances[term.codes], z)
+        return [TermPosterior(modes, covariances, d_modes)], row_variances

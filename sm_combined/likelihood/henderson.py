@@ -1,10 +1,11 @@
-"""Henderson's mixed-model equations, with the fixed effects absorbed last.
+"""Henderson's mixed-model equations, with the fixed effects eliminated last.
 
 With ``V = Z G Z' + R``, a vector y predicts the effects ``u = H^-1 A' R^-1 y``, and then::
 
     V^-1 y = R^-1 (y - A u),        K Z' V^-1 y = u L^-1  (level by level)
 
-so no product with V or with a relationship matrix K is ever needed.
+so no product with V or with a relationship matrix K is needed. The variance parameters are those of
+the residuals, then each term's theta, then the level parameters. V_r is the derivative of V in one.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from sm_combined.arrays import Floats
-from sm_combined.likelihood.system import Curvature, MixedSystem
+from sm_combined.solvers.system import FactoredSystem, MixedSystem
 
 
 class Solved(NamedTuple):
@@ -26,37 +27,57 @@ class Solved(NamedTuple):
     u: Floats
     scaled: Floats
 
+    def combined(self, weights: Floats) -> Solved:
+        """The same for these combinations of the stack's vectors."""
+        return Solved(weights @ self.u, weights @ self.scaled)
 
-class Slopes(NamedTuple):
-    """Derivatives in the residual variances' parameters, and in each term's covariance."""
+
+class VariancePartials(NamedTuple):
+    """Derivatives in the residuals' parameters, each whitened covariance and the levels'."""
 
     in_residuals: Floats
     in_covariances: list[Floats]
+    in_levels: Floats
+
+    def summed(self) -> VariancePartials:
+        """Their sum over a stack of vectors."""
+        in_covariances = [part.sum(axis=0) for part in self.in_covariances]
+        return VariancePartials(
+            self.in_residuals.sum(axis=0), in_covariances, self.in_levels.sum(axis=0)
+        )
+
+    def plus(self, other: VariancePartials) -> VariancePartials:
+        pairs = zip(self.in_covariances, other.in_covariances, strict=True)
+        return VariancePartials(
+            self.in_residuals + other.in_residuals,
+            [own + added for own, added in pairs],
+            self.in_levels + other.in_levels,
+        )
 
 
 @dataclass(frozen=True)
 class Equations:
-    """The equations at one set of parameters. ``moves`` are the derivatives of each covariance."""
+    """The equations at one set of parameters."""
 
-    curvature: Curvature
-    x: Floats
-    errors: Floats  # the response less its fixed part
+    factored: FactoredSystem
+    x: Floats  # the whitened fixed effects, as (columns, rows)
+    residuals: Floats  # e, the response less its fixed part
     weights: Floats  # the inverse residual variances
-    residual_moves: Floats  # the variances' derivatives, as (parameters, rows)
-    moves: list[Floats]
+    residual_derivatives: Floats  # of those variances, as (parameters, rows)
+    covariance_derivatives: list[Floats]  # for each term, as (parameters, effects, effects)
 
     @property
     def system(self) -> MixedSystem:
-        return self.curvature.system
+        return self.factored.system
 
     @cached_property
-    def _inverses(self) -> list[Floats]:
-        pairs = zip(self.curvature.factors, self.curvature.signs, strict=True)
-        return [np.linalg.inv(factor * sign).astype(float) for factor, sign in pairs]
+    def _inverse_factors(self) -> list[Floats]:
+        pairs = zip(self.factored.factors, self.factored.signs, strict=True)
+        return [np.linalg.inv(factor * signs).astype(float) for factor, signs in pairs]
 
     def effects(self, u: Floats) -> Floats:
         """``L u``."""
-        return self.system.transform(u, [factor.T for factor in self.curvature.factors])
+        return self.system.transform(u, [factor.T for factor in self.factored.factors])
 
     def weigh(self, y: Floats, overwrite: bool = False) -> Floats:
         """``R^-1 y``."""
@@ -71,17 +92,16 @@ class Equations:
         return float(scaled @ (scaled / self.weights))
 
     def solve(self, y: Floats) -> Solved:
-        system, scaled = self.system, self.weigh(y)
-        u = self.curvature.factor.solve(
-            system.transform(system.to_effects(scaled), self.curvature.factors)
-        )
+        system = self.system
+        scaled = self.weigh(y)
+        u = self.factored.solve(system.transform(system.to_effects(scaled), self.factored.factors))
         np.copyto(scaled, y)
         system.add_to_rows(self.effects(-u), scaled)
         return Solved(u, self.weigh(scaled, overwrite=True))
 
     @cached_property
-    def of_errors(self) -> Solved:
-        return self.solve(self.errors)
+    def of_residuals(self) -> Solved:
+        return self.solve(self.residuals)
 
     @cached_property
     def of_design(self) -> Solved:
@@ -106,63 +126,80 @@ class Equations:
         root, failed = lapack.dpotrf(self.information, lower=1)
         return np.full(root.shape, np.nan) if failed else lapack.dtrtri(root, lower=1)[0]
 
-    def _related(self, solved: Solved) -> list[Floats]:
-        """``K Z' V^-1 y`` for each term."""
-        return self.system.split(self.system.transform(solved.u, self._inverses))
-
-    def _term_forms(self, u: Floats) -> list[Floats]:
-        system = self.system
-        related = system.transform(u, self._inverses)
-        pairs = zip(system.split(related), system.split(system.prior_times(related)), strict=True)
-        return [left.swapaxes(-1, -2) @ right for left, right in pairs]
-
-    def form_slopes(self, solved: Solved) -> Slopes:
-        """For each ``a = V^-1 y`` of a stack, the derivatives of ``a' V a`` with a held still."""
-        return Slopes(solved.scaled**2 @ self.residual_moves.T, self._term_forms(solved.u))
+    def _related_sums(self, u: Floats) -> Floats:
+        """``K Z' V^-1 y``, from the u of y."""
+        return self.system.transform(u, self._inverse_factors)
 
     def _level_sums(self, solved: Solved) -> Floats:
         """``Z' V^-1 y``."""
         return self.system.to_effects(solved.scaled)
 
-    def _cross_in_system(self, solved: Solved, moves: list[Floats]) -> list[Floats]:
-        pulled = self.system.split(self._level_sums(solved))
+    def _system_forms(self, u: Floats) -> tuple[list[Floats], Floats]:
+        """`form_partials` in the covariances of the system's terms, and in the level parameters."""
+        split = self.system.split
+        prior = self.factored.prior
+        related = self._related_sums(u)
+        pairs = zip(split(related), split(prior.times(related)), strict=True)
+        in_covariances = [left.swapaxes(-1, -2) @ right for left, right in pairs]
+        signed = self.factored.signed(u) if prior.n_parameters else u
+        return in_covariances, -prior.derivative_forms(signed, u)
+
+    def form_partials(self, solved: Solved) -> VariancePartials:
+        """For each ``a = V^-1 y`` of a stack, the derivatives of ``a' V a`` with a held still."""
+        in_residuals = solved.scaled**2 @ self.residual_derivatives.T
+        return VariancePartials(in_residuals, *self._system_forms(solved.u))
+
+    def _cross_forms_in_system(self, solved: Solved, derivatives: list[Floats]) -> list[Floats]:
+        related = self.system.split(self._related_sums(solved.u))
+        sums = self.system.split(self._level_sums(solved))
         return [
-            np.array([np.tensordot(left @ move, right, ((1, 2), (1, 2))) for move in own])
-            for left, right, own in zip(self._related(solved), pulled, moves, strict=True)
+            np.array([np.tensordot(left @ each, right, ((1, 2), (1, 2))) for each in own])
+            for left, right, own in zip(related, sums, derivatives, strict=True)
         ]
 
-    def _cross_by_term(self, solved: Solved) -> list[Floats]:
-        return self._cross_in_system(solved, self.moves)
+    def _cross_forms_by_term(self, solved: Solved) -> list[Floats]:
+        return self._cross_forms_in_system(solved, self.covariance_derivatives)
 
-    def cross_slopes(self, solved: Solved) -> Floats:
-        """``a' V_r b`` for each two of a stack of ``V^-1 y``, and each variance parameter r."""
-        noise = [solved.scaled * moves @ solved.scaled.T for moves in self.residual_moves]
-        return np.array([*noise, *(s for own in self._cross_by_term(solved) for s in own)])
+    def cross_forms(self, solved: Solved) -> Floats:
+        """``a' V_r b`` for each two of a stack of ``V^-1 y``, as (parameters, stack, stack)."""
+        scaled = solved.scaled
+        in_residuals = [scaled * each @ scaled.T for each in self.residual_derivatives]
+        in_thetas = [form for own in self._cross_forms_by_term(solved) for form in own]
+        products = self.factored.prior.derivatives_times(self.factored.signed(solved.u))
+        return np.array([*in_residuals, *in_thetas, *(-products @ solved.u.T)])
 
-    def chain(self, slopes: Slopes) -> Floats:
+    def chain(self, partials: VariancePartials) -> Floats:
         """The same derivatives, in the variance parameters."""
-        pairs = zip(slopes.in_covariances, self.moves, strict=True)
-        parts = (np.einsum("...ij,rij->...r", slope, moves) for slope, moves in pairs)
-        return np.concatenate([slopes.in_residuals, *parts], axis=-1)
+        pairs = zip(partials.in_covariances, self.covariance_derivatives, strict=True)
+        in_thetas = [np.einsum("...ij,rij->...r", own, derivatives) for own, derivatives in pairs]
+        return np.concatenate([partials.in_residuals, *in_thetas, partials.in_levels], axis=-1)
+
+    def _working_vectors_in_system(self, u: Floats, derivatives: list[Floats]) -> list[Floats]:
+        related = self.system.split(self._related_sums(u))
+        found = [np.zeros((len(own), self.residuals.size)) for own in derivatives]
+        for t, own in enumerate(derivatives):
+            self.system.add_term_to_rows(t, related[t] @ own, found[t])
+        return found
+
+    def _working_vectors_by_term(self, solved: Solved) -> list[Floats]:
+        return self._working_vectors_in_system(solved.u, self.covariance_derivatives)
 
     def working_vectors(self, solved: Solved) -> Floats:
-        """``V_r V^-1 y`` for each variance parameter r."""
-        system, count = self.system, len(self.residual_moves)
-        related = self._related(solved)
-        working = np.zeros((count + sum(map(len, self.moves)), self.weights.size))
-        working[:count] = self.residual_moves * solved.scaled
-        for t, moves in enumerate(self.moves):
-            system.add_term_to_rows(t, related[t] @ moves, working[count : count + len(moves)])
-            count += len(moves)
-        return working
+        """``V_r V^-1 y``, as (parameters, rows)."""
+        parts = [self.residual_derivatives * solved.scaled, *self._working_vectors_by_term(solved)]
+        prior = self.factored.prior
+        if prior.n_parameters:  # the derivative of K is -K dQ K
+            changes = -prior.relationships_times(prior.derivatives_times(solved.u))
+            parts.append(self.system.to_rows(self.effects(changes), self.residuals.size))
+        return np.concatenate(parts)
 
     def projected_products(self, working: Floats) -> tuple[Floats, Floats]:
         """``F' P F / 2`` and ``X' V^-1 F``; P is ``V^-1`` with the fixed effects taken out."""
         if not len(working):  # as Kenward and Roger's are, in a model without fixed effects
             return np.empty((0, 0)), np.empty((len(self.x), 0))
         products, mixed = self._products(working)
-        absorbed = self.covariance_root @ mixed
-        return (products - absorbed.T @ absorbed) / 2, mixed
+        explained = self.covariance_root @ mixed
+        return (products - explained.T @ explained) / 2, mixed
 
     def _products(self, working: Floats) -> tuple[Floats, Floats]:
         """``F' V^-1 F`` and ``X' V^-1 F``."""
@@ -171,47 +208,48 @@ class Equations:
 
     def fixed_scores(self) -> Floats:
         """``X' V^-1 e``, the derivatives of `log_likelihood` in the fixed effects."""
-        return self.x @ self.of_errors.scaled
+        return self.x @ self.of_residuals.scaled
 
     def average_information(self) -> tuple[Floats, Floats]:
-        """`projected_products` of the errors' working vectors."""
-        return self.projected_products(self.working_vectors(self.of_errors))
+        """`projected_products` of the residuals' working vectors."""
+        return self.projected_products(self.working_vectors(self.of_residuals))
 
     def chi_square(self) -> float:
         """``e' V^-1 e``."""
-        (u, scaled), system = self.of_errors, self.system
-        signed = system.transform(u, [np.diag(sign) for sign in self.curvature.signs])
-        return self._residual_form(scaled) + float(signed @ system.prior_times(u))
+        u, scaled = self.of_residuals
+        penalty = self.factored.signed(u) @ self.factored.prior.times(u)
+        return self._residual_form(scaled) + float(penalty)
 
     def log_likelihood(self, restricted: bool) -> float:
         deviance = self._residual_deviance()
-        deviance += self.curvature.log_determinant + self.chi_square()
+        deviance += self.factored.log_determinant + self.chi_square()
         if restricted:
             deviance -= 2 * np.log(np.sqrt(2 * np.pi) * self.covariance_root.diagonal()).sum()
         return float(-deviance / 2)
 
-    def _design_slopes(self) -> Slopes:
+    def _design_partials(self) -> VariancePartials:
         """The derivatives of ``-log|X' V^-1 X|``."""
-        own = self.form_slopes(Solved(*(self.covariance_root @ x for x in self.of_design)))
-        return Slopes(own.in_residuals.sum(axis=0), [f.sum(axis=0) for f in own.in_covariances])
+        return self.form_partials(self.of_design.combined(self.covariance_root)).summed()
 
-    def slopes(self, restricted: bool) -> Slopes:
+    def partials(self, restricted: bool) -> VariancePartials:
         """The derivatives of `log_likelihood`."""
-        in_residuals, forms = self.form_slopes(self.of_errors)
+        forms = self.form_partials(self.of_residuals)
         if restricted:
-            fixed = self._design_slopes()
-            in_residuals += fixed.in_residuals
-            forms = [a + b for a, b in zip(forms, fixed.in_covariances, strict=True)]
-        weights, curvature = self.weights, self.curvature
-        in_residuals -= self.residual_moves @ (
-            weights - weights**2 * curvature.row_variances(weights.size)
-        )
-        return Slopes(in_residuals / 2, self._term_slopes(forms))
+            forms = forms.plus(self._design_partials())
+        weights = self.weights
+        inverse_diagonal = weights - weights**2 * self.factored.row_variances(weights.size)
+        in_residuals = (forms.in_residuals - self.residual_derivatives @ inverse_diagonal) / 2
+        return VariancePartials(in_residuals, *self._less_traces(*forms[1:]))
 
-    def _term_slopes(self, forms: list[Floats]) -> list[Floats]:
-        parts = zip(forms, self.curvature.half_log_slopes(), self._inverses, strict=True)
-        halves = [(form - slope @ inverse) / 4 for form, slope, inverse in parts]
-        return [half + half.T for half in halves]
+    def _less_traces(
+        self, in_covariances: list[Floats], in_levels: Floats
+    ) -> tuple[list[Floats], Floats]:
+        """Derivatives of the log-likelihood, from the quadratic forms of `_system_forms`."""
+        in_factors = self.factored.half_determinant_in_factors()
+        parts = zip(in_covariances, in_factors, self._inverse_factors, strict=True)
+        halves = [(form - in_factor @ inverse) / 4 for form, in_factor, inverse in parts]
+        in_levels = in_levels / 2 - self.factored.half_determinant_in_levels()
+        return [half + half.T for half in halves], in_levels
 
 
 @dataclass(frozen=True)
@@ -224,10 +262,8 @@ class StiffEquations(Equations):
 
     def _inner(self, left: Solved, right: Solved) -> Floats:
         """``x' V^-1 y`` for each x of the left stack and each y of the right."""
-        system = self.system
-        signed = system.transform(left.u, [np.diag(sign) for sign in self.curvature.signs])
         in_rows = left.scaled @ (right.scaled / self.weights).T
-        return in_rows + signed @ system.prior_times(right.u).T
+        return in_rows + self.factored.signed(left.u) @ self.factored.prior.times(right.u).T
 
     @cached_property
     def information(self) -> Floats:
@@ -241,10 +277,10 @@ class StiffEquations(Equations):
         return self._inner(solved, solved), self._inner(self.of_design, solved)
 
     def fixed_scores(self) -> Floats:
-        return self._inner(self.of_design, self.of_errors)
+        return self._inner(self.of_design, self.of_residuals)
 
     def _level_sums(self, solved: Solved) -> Floats:
-        return self.system.prior_times(self.system.transform(solved.u, self._inverses))
+        return self.factored.prior.times(self._related_sums(solved.u))
 
 
 @dataclass(frozen=True)
@@ -260,21 +296,20 @@ class UniformEquations(Equations):
 
     @cached_property
     def _sides(self) -> Floats:
-        return self.weights[0] * self.system.transform(self.sums, self.curvature.factors)
+        return self.weights[0] * self.system.transform(self.sums, self.factored.factors)
 
     @cached_property
     def design_effects(self) -> Floats:
-        return self.curvature.factor.solve(self._sides)
+        return self.factored.solve(self._sides)
 
     @cached_property
     def information(self) -> Floats:
         product = self.weights[0] * self.gram - self._sides @ self.design_effects.T
         return (product + product.T) / 2
 
-    def _design_slopes(self) -> Slopes:
-        """V is linear in the variances, so the slopes times those add up to the fixed effects."""
-        u, system = self.covariance_root @ self.design_effects, self.system
-        signed = system.transform(u, [np.diag(sign) for sign in self.curvature.signs])
-        left = len(u) - np.vdot(signed, system.prior_times(u))
-        in_residuals = left * self.weights[0] * self.residual_moves[:, 0]
-        return Slopes(in_residuals, [form.sum(axis=0) for form in self._term_forms(u)])
+    def _design_partials(self) -> VariancePartials:
+        """V is linear in the variances, so the partials times those add up to the fixed effects."""
+        u = self.covariance_root @ self.design_effects
+        remainder = len(u) - np.vdot(self.factored.signed(u), self.factored.prior.times(u))
+        in_residuals = remainder * self.weights[0] * self.residual_derivatives[:, 0]
+        return VariancePartials(in_residuals[None], *self._system_forms(u)).summed()

@@ -5,8 +5,8 @@ At the mode u of ``h(u) = sum_i l(eta_i) - u'Qu / 2``, with H its observed curva
     F = h(u) - (log|H| - log|Q|) / 2
 
 F depends on the parameters directly, through the weights in H, and through the mode. The weights
-enter by each row's variance, the diagonal of ``A H^-1 A'``, and one more solve accounts for the
-mode.
+enter by each row's variance, the diagonal of ``A H^-1 A'``. One more solve, for an adjoint,
+accounts for the mode.
 """
 
 from __future__ import annotations
@@ -20,39 +20,61 @@ import numpy as np
 from sm_combined.arrays import Floats
 from sm_combined.families.base import Density, Shapes
 from sm_combined.families.derivatives import Table, key
-from sm_combined.likelihood.base import Detail, Evaluation, Posterior, TermPosterior
+from sm_combined.likelihood.base import Detail, Evaluation, TermPosterior
 from sm_combined.likelihood.sparse import SparseLikelihood
-from sm_combined.likelihood.system import Curvature
+from sm_combined.solvers.prior import Prior
+from sm_combined.solvers.system import FactoredSystem
 
 _MOST_STEPS = 200
-_CLOSE_ENOUGH = 1e-11  # squared distance in standard deviations, before one more step
+_MOST_HALVINGS = 40
+# Newton decrements, which are squared distances from the mode in standard deviations.
+_AT_THE_MODE = 1e-11  # one more step then reaches rounding
+_ROUNDING_CAN_STALL = 1e-7
+_TOO_SMALL_TO_JUDGE = 1e-5  # the gain is below the rounding of h
+# An old factor of H is kept while each step cuts the decrement to this share.
+_FAST_ENOUGH = 1e-2
+# A step changes no predictor by more than this, times the growth for each step taken, because an
+# exponential mean makes Newton's method overshoot.
+_FIRST_REACH = 4.0
+_REACH_GROWTH = 1.5
+
+# The Hessian is updated, and not differenced afresh, after a step of at most this share of each
+# parameter, if the old one predicted the change in the gradient to within the second share.
+_SHORT_STEP = 0.05
+_SMALLEST_PARAMETER = 0.01
+_TOLERATED_MISS = 0.3
+# After a step of fewer standard errors than this, the change in the gradient is mostly rounding.
+_NO_STEP = 1e-5
 
 
-class Frozen(NamedTuple):
-    """A parameter vector, taken apart."""
+class Unpacked(NamedTuple):
+    """A parameter vector, as the model uses it."""
 
-    fixed: Floats  # the fixed part of each row's predictor
+    fixed_part: Floats  # of each row's predictor
     shapes: Shapes
-    factors: list[Floats]
+    factors: list[Floats]  # each term's L
+    factor_derivatives: list[Floats]  # as (parameters, effects, effects)
+    prior: Prior
 
 
-class Summit(NamedTuple):
-    """The modes, with the density's table and the curvature there."""
+class Expansion(NamedTuple):
+    """Standardised effects, usually the modes, with the density's derivatives and H there."""
 
     modes: Floats
     table: Table
-    curvature: Curvature
+    factored: FactoredSystem
 
 
 @dataclass(frozen=True)
-class Slopes:
-    """Partial derivatives of F, each with the others held still."""
+class Partials:
+    """Partial derivatives of a function of the fit, each with the others held still."""
 
     in_eta: Floats  # by row
     in_shapes: list[Floats]  # by row
     in_factors: list[Floats]
-    in_modes: Floats
-    in_bend: Floats  # by row, in the second derivative of its density at the mode
+    in_levels: Floats | float = 0.0  # in the level parameters
+    in_modes: Floats | float = 0.0
+    in_second: Floats | float = 0.0  # by row, in the second derivative of its log-density
 
 
 class SparseLaplace(SparseLikelihood):
@@ -60,235 +82,286 @@ class SparseLaplace(SparseLikelihood):
 
     @cached_property
     def _density(self) -> Density:
-        return self.setting.density(np.arange(self.rows))
+        return self.setting.density(np.arange(self.n_rows))
 
-    def _freeze(self, params: Floats) -> Frozen:
+    def _unpack(self, params: Floats) -> Unpacked:
         setting = self.setting
-        pairs = zip(setting.design.terms, setting.term_slices, strict=True)
-        fixed = params[: len(self.x)] @ self.x + setting.design.offset
-        return Frozen(
-            fixed, setting.shapes(params), [t.covariance.factor(params[at]) for t, at in pairs]
+        covariances = [term.factored_covariance for term in setting.design.terms]
+        pairs = list(zip(covariances, setting.term_slices, strict=True))
+        return Unpacked(
+            self.fixed.times(params[: self.fixed.size]) + setting.design.offset,
+            setting.shapes(params),
+            [covariance.factor(params[at]) for covariance, at in pairs],
+            [covariance.factor_derivatives(params[at]) for covariance, at in pairs],
+            self.system.prior(setting.relationships(params)),
         )
 
-    def _spread(self, at: Frozen, u: Floats) -> Floats:
+    def _to_rows(self, at: Unpacked, u: Floats) -> Floats:
         """``A u``."""
-        return self.system.to_rows(self.system.transform(u, [f.T for f in at.factors]), self.rows)
+        effects = self.system.transform(u, [factor.T for factor in at.factors])
+        return self.system.to_rows(effects, self.n_rows)
 
-    def _collect(self, at: Frozen, by_row: Floats) -> Floats:
+    def _to_effects(self, at: Unpacked, by_row: Floats) -> Floats:
         """``A' r``."""
         return self.system.transform(self.system.to_effects(by_row), at.factors)
 
     def _in_factors(self, by_row: Floats, u: Floats) -> list[Floats]:
         """The derivative of ``r' A u`` in each term's L."""
-        pairs = zip(
-            self.system.split(self.system.to_effects(by_row)), self.system.split(u), strict=True
-        )
-        return [np.dot(pulled.T, part) for pulled, part in pairs]
+        sums = self.system.split(self.system.to_effects(by_row))
+        return [np.dot(own.T, part) for own, part in zip(sums, self.system.split(u), strict=True)]
 
-    def _table(self, at: Frozen, u: Floats, order: int, symbols: str = "") -> Table:
-        eta = (at.fixed + self._spread(at, u))[None]
-        return {
-            name: part[0]
-            for name, part in self._density.terms(eta, at.shapes, order, symbols).items()
-        }
+    def _table(self, at: Unpacked, u: Floats, order: int, symbols: str = "") -> Table:
+        eta = at.fixed_part + self._to_rows(at, u)
+        table = self._density.terms(eta[None], at.shapes, order, symbols)
+        return {name: values[0] for name, values in table.items()}
 
-    def _curvature(self, at: Frozen, weights: Floats) -> Curvature | None:
-        return self.system.factorise(self.system.cross_products(weights), at.factors)
+    def _factorise(self, at: Unpacked, weights: Floats) -> FactoredSystem | None:
+        return self.system.factorise(self.system.cross_products(weights), at.factors, at.prior)
 
-    def _find_modes(self, at: Frozen, u: Floats) -> Floats | None:
+    def _joint_density(self, at: Unpacked, u: Floats) -> tuple[float, Floats, Floats]:
+        """h(u), its gradient, and the weights of its curvature."""
+        table = self._table(at, u, 2)
+        penalty = at.prior.times(u)
+        gradient = self._to_effects(at, table["e"]) - penalty
+        return table[""].sum() - u @ penalty / 2, gradient, -table["ee"]
+
+    def _find_modes(self, at: Unpacked, u: Floats) -> Floats | None:
         """Newton steps with halving. The factor is kept for as long as it converges fast."""
-
-        def survey(u: Floats) -> tuple[float, Floats, Floats]:
-            table, pull = self._table(at, u, 2), self.system.prior_times(u)
-            return (
-                table[""].sum() - u @ pull / 2,
-                self._collect(at, table["e"]) - pull,
-                -table["ee"],
-            )
-
-        height, gradient, weights = survey(u)
-        curvature, last = None, np.inf
+        height, gradient, weights = self._joint_density(at, u)
+        factored = None
+        last = np.inf
         for count in range(_MOST_STEPS):
-            if curvature is None:  # delayed entry can make weights negative away from the mode
-                curvature = self._curvature(at, weights) or self._curvature(at, weights.clip(0))
-            if curvature is None:
+            if factored is None:  # delayed entry can make weights negative away from the mode
+                factored = self._factorise(at, weights) or self._factorise(at, weights.clip(0))
+            if factored is None:
                 return None
-            step = curvature.factor.solve(gradient)
+            step = factored.solve(gradient)
             decrement = float(step @ gradient)
-            if decrement < _CLOSE_ENOUGH or (last < 1e-7 and decrement > last / 2):
+            has_stalled = last < _ROUNDING_CAN_STALL and decrement > last / 2
+            if decrement < _AT_THE_MODE or has_stalled:
                 return u + step
             if decrement > 1:
-                step *= min(1, 4 * 1.5**count / abs(self._spread(at, step)).max(initial=1))
-            for _ in range(40):
-                trial = survey(u + step)
-                if trial[0] >= height - 1e-11 * abs(height) or decrement < 1e-5:
+                reach = _FIRST_REACH * _REACH_GROWTH**count
+                step *= min(1, reach / abs(self._to_rows(at, step)).max(initial=1))
+            lowest = height - _AT_THE_MODE * abs(height)
+            for _ in range(_MOST_HALVINGS):
+                height, gradient, weights = self._joint_density(at, u + step)
+                if height >= lowest or decrement < _TOO_SMALL_TO_JUDGE:
                     break
                 step /= 2
             else:
                 return None
-            if decrement > min(1.0, 1e-2 * last):
-                curvature = None
-            u, (height, gradient, weights), last = u + step, trial, decrement
+            if decrement > min(1.0, _FAST_ENOUGH * last):
+                factored = None
+            u = u + step
+            last = decrement
         return None
 
-    def _summit(self, at: Frozen, modes: Floats | None, derivatives: bool) -> Summit | None:
+    def _expand(self, at: Unpacked, modes: Floats | None, derivatives: bool) -> Expansion | None:
         if modes is None:
             return None
         order, symbols = (4, self.setting.family.symbols) if derivatives else (2, "")
         table = self._table(at, modes, order, symbols)
-        curvature = self._curvature(at, -table["ee"])
-        return Summit(modes, table, curvature) if curvature else None
+        factored = self._factorise(at, -table["ee"])
+        return Expansion(modes, table, factored) if factored else None
 
-    def _reach_summit(
-        self, params: Floats, derivatives: bool, near: Evaluation | None
-    ) -> Summit | None:
-        at, start = self._freeze(params), np.zeros(self.system.size)
-        if near is not None:
-            if np.array_equal(params, near.params) and not near.sites.size:
-                return self._summit(at, near.modes, derivatives)
-            start = (
-                near.modes + (params - near.params) @ near.d_modes if near.detail else near.modes
-            )
-        return self._summit(at, self._find_modes(at, start), derivatives)
+    def _expand_at_modes(
+        self, at: Unpacked, params: Floats, derivatives: bool, near: Evaluation | None
+    ) -> Expansion | None:
+        if near is None:
+            start = np.zeros(self.system.size)
+        elif np.array_equal(params, near.params) and not near.sites.size:
+            return self._expand(at, near.modes, derivatives)
+        elif near.detail:
+            start = near.modes + (params - near.params) @ near.d_modes
+        else:
+            start = near.modes
+        return self._expand(at, self._find_modes(at, start), derivatives)
+
+    def _direct_partials(
+        self, at: Unpacked, expansion: Expansion, scores: Floats
+    ) -> tuple[list[Floats], Floats]:
+        """Those of F in each L and in the level parameters, for these scores of the rows."""
+        modes, _, factored = expansion
+        pairs = zip(
+            self._in_factors(scores, modes), factored.half_determinant_in_factors(), strict=True
+        )
+        in_levels = -at.prior.derivative_forms(modes, modes) / 2
+        in_levels -= factored.half_determinant_in_levels()
+        return [in_density - in_determinant for in_density, in_determinant in pairs], in_levels
 
     def _integrate(
-        self, at: Frozen, summit: Summit, points: int, derivatives: bool
-    ) -> tuple[Floats, Slopes | None]:
+        self, at: Unpacked, expansion: Expansion, n_points: int, derivatives: bool
+    ) -> tuple[Floats, Partials | None]:
         """F without the density's constants, and its partial derivatives."""
-        modes, table, curvature = summit
-        pull = self.system.prior_times(modes)
-        values = np.array([table[""].sum() - (modes @ pull + curvature.log_determinant) / 2])
+        modes, table, factored = expansion
+        penalty = at.prior.times(modes)
+        values = np.array([table[""].sum() - (modes @ penalty + factored.log_determinant) / 2])
         if not derivatives:
             return values, None
-        pairs = zip(self._in_factors(table["e"], modes), curvature.half_log_slopes(), strict=True)
-        return values, Slopes(
+        in_factors, in_levels = self._direct_partials(at, expansion, table["e"])
+        return values, Partials(
             in_eta=table["e"],
             in_shapes=[table[symbol] for symbol in self.setting.family.symbols],
-            in_factors=[direct - through_determinant for direct, through_determinant in pairs],
+            in_factors=in_factors,
+            in_levels=in_levels,
             # Zero at the mode. Keeping it makes the gradient good at a mode that is only predicted.
-            in_modes=self._collect(at, table["e"]) - pull,
-            in_bend=curvature.row_variances(self.rows) / 2,
+            in_modes=self._to_effects(at, table["e"]) - penalty,
+            in_second=factored.row_variances(self.n_rows) / 2,
         )
 
-    def _assemble(
-        self, in_eta: Floats, in_shapes: list[Floats], in_factors: list[Floats]
-    ) -> Floats:
-        """A gradient, from derivatives in the predictors, the shapes and each L."""
-        pairs = zip((term.covariance for term in self.system.terms), in_factors, strict=True)
-        entries = (slope[covariance.rows, covariance.columns] for covariance, slope in pairs)
-        shapes = map(np.dot, self.shape_columns.values(), in_shapes)
-        return np.concatenate([self.x @ in_eta, *shapes, *entries])
-
-    def _gradient(self, at: Frozen, summit: Summit, slopes: Slopes) -> Floats:
-        """Add what reaches F through the weights and the mode."""
-        modes, table, curvature = summit
-        through_weights = slopes.in_bend * table["eee"]
-        adjoint = curvature.factor.solve(slopes.in_modes + self._collect(at, through_weights))
-        moved = self._spread(at, adjoint)
-        indirect = through_weights + table["ee"] * moved
-        in_shapes = [
-            direct + slopes.in_bend * table[key("ee" + symbol)] + moved * table[key("e" + symbol)]
-            for symbol, direct in zip(self.setting.family.symbols, slopes.in_shapes, strict=True)
+    def _chain(self, at: Unpacked, partials: Partials) -> Floats:
+        """The gradient, were the modes and the weights in H constants."""
+        in_shapes = map(np.dot, self.shape_columns.values(), partials.in_shapes)
+        in_thetas = [
+            derivatives.reshape(len(derivatives), -1) @ in_factor.ravel()
+            for derivatives, in_factor in zip(
+                at.factor_derivatives, partials.in_factors, strict=True
+            )
         ]
-        parts = (
-            slopes.in_factors,
+        in_levels = np.zeros(at.prior.n_parameters) + partials.in_levels
+        in_fixed = self.fixed.transpose_times(partials.in_eta)
+        return np.concatenate([in_fixed, *in_shapes, *in_thetas, in_levels])
+
+    def _gradient(self, at: Unpacked, expansion: Expansion, partials: Partials) -> Floats:
+        """The whole gradient: `_chain`, with what passes through the weights and the modes."""
+        modes, table, factored = expansion
+        through_weights = partials.in_second * table["eee"]
+        adjoint = factored.solve(partials.in_modes + self._to_effects(at, through_weights))
+        adjoint_by_row = self._to_rows(at, adjoint)
+        indirect = through_weights + table["ee"] * adjoint_by_row
+        in_shapes = [
+            direct
+            + partials.in_second * table[key("ee" + symbol)]
+            + adjoint_by_row * table[key("e" + symbol)]
+            for symbol, direct in zip(self.setting.family.symbols, partials.in_shapes, strict=True)
+        ]
+        parts = zip(
+            partials.in_factors,
             self._in_factors(indirect, modes),
             self._in_factors(table["e"], adjoint),
+            strict=True,
         )
-        in_factors = [a + b + c for a, b, c in zip(*parts, strict=True)]
-        return self._assemble(slopes.in_eta + indirect, in_shapes, in_factors)
+        total = Partials(
+            in_eta=partials.in_eta + indirect,
+            in_shapes=in_shapes,
+            in_factors=[a + b + c for a, b, c in parts],
+            in_levels=partials.in_levels - at.prior.derivative_forms(adjoint, modes),
+        )
+        return self._chain(at, total)
 
-    def _tangent(self, at: Frozen, summit: Summit, count: int) -> tuple[Floats, Floats]:
-        """The derivatives of the modes, and a Hessian whose fixed block ignores ``log|H|``."""
-        (modes, table, curvature), system, setting = summit, self.system, self.setting
-        width, first = len(self.x), setting.shape_slice.stop
-        carried, pushed = np.zeros((2, count - first, system.size))
-        pulled = system.to_effects(table["e"])
-        for t, (term, span) in enumerate(zip(system.terms, setting.term_slices, strict=True)):
-            own, basis = slice(span.start - first, span.stop - first), term.covariance.basis
-            system.split(carried)[t][own] = system.split(modes)[t] @ basis.swapaxes(1, 2)
-            system.split(pushed)[t][own] = system.split(pulled)[t] @ basis
-        weighted = self.x * table["ee"]
-        in_shapes = [columns * table[key("e" + s)] for s, columns in self.shape_columns.items()]
-        by_row = np.vstack([weighted, *in_shapes, system.to_rows(carried, self.rows) * table["ee"]])
-        sides = self._collect(at, by_row)
-        sides[first:] += pushed
-        d_modes, hessian = curvature.factor.solve(sides), np.zeros((count, count))
-        hessian[:width, :width] = weighted @ self.x.T + sides[:width] @ d_modes[:width].T
+    def _mode_derivatives(self, at: Unpacked, expansion: Expansion) -> tuple[Floats, Floats]:
+        """Those of the modes, as (parameters, effects), and a cheap start of the Hessian.
+
+        It has only the block of the fixed effects, and that without the part of ``log|H|``.
+        """
+        modes, table, factored = expansion
+        system = self.system
+        setting = self.setting
+        first = setting.shape_slice.stop
+        # The derivatives in each theta of ``L u``, and of ``L' Z' r`` for the rows' scores r.
+        d_effects, d_sums = np.zeros((2, setting.covariance_slice.stop - first, system.size))
+        sums = system.to_effects(table["e"])
+        for t, span in enumerate(setting.term_slices):
+            own = slice(span.start - first, span.stop - first)
+            derivatives = at.factor_derivatives[t]
+            system.split(d_effects)[t][own] = system.split(modes)[t] @ derivatives.swapaxes(1, 2)
+            system.split(d_sums)[t][own] = system.split(sums)[t] @ derivatives
+        d_scores = [
+            self.fixed.columns * table["ee"],
+            *(columns * table[key("e" + s)] for s, columns in self.shape_columns.items()),
+            system.to_rows(d_effects, self.n_rows) * table["ee"],
+        ]
+        sides = self._to_effects(at, np.vstack(d_scores))
+        sides[first:] += d_sums
+        if at.prior.n_parameters:
+            sides = np.vstack([sides, -at.prior.derivatives_times(modes)])
+        d_modes = factored.solve(sides)
+        fixed = slice(self.fixed.size)
+        hessian = np.zeros((len(sides), len(sides)))
+        hessian[fixed, fixed] = self.fixed.transpose_times(d_scores[0])
+        hessian[fixed, fixed] += sides[fixed] @ d_modes[fixed].T
         return d_modes, hessian
 
-    def _constant(self, at: Frozen) -> float:
+    def _constant(self, at: Unpacked) -> float:
         return float(self._density.constants(at.shapes, "")[""].sum())
 
-    def _constant_gradient(self, at: Frozen, count: int) -> Floats:
-        symbols, gradient = self.setting.family.symbols, np.zeros(count)
+    def _constant_gradient(self, at: Unpacked) -> Floats:
+        symbols = self.setting.family.symbols
+        gradient = np.zeros(self.setting.n_params)
         constants = self._density.constants(at.shapes, symbols)
         for symbol in constants.keys() & set(symbols):
-            gradient[self.setting.layout.parts[symbol].at] = (
-                self.shape_columns[symbol] @ constants[symbol]
-            )
+            positions = self.setting.layout.parts[symbol].at
+            gradient[positions] = self.shape_columns[symbol] @ constants[symbol]
         return gradient
 
     def _solve(
-        self, params: Floats, points: int, derivatives: bool, near: Evaluation | None
+        self, params: Floats, n_points: int, derivatives: bool, near: Evaluation | None
     ) -> Evaluation | None:
-        at, summit = self._freeze(params), self._reach_summit(params, derivatives, near)
-        if summit is None:
+        at = self._unpack(params)
+        expansion = self._expand_at_modes(at, params, derivatives, near)
+        if expansion is None:
             return None
-        values, slopes = self._integrate(at, summit, points, derivatives)
+        values, partials = self._integrate(at, expansion, n_points, derivatives)
         values = values + self._constant(at) / values.size
-        if slopes is None:
-            return Evaluation(params, values, modes=summit.modes)
-        scores = self._gradient(at, summit, slopes) + self._constant_gradient(at, params.size)
-        d_modes, hessian = self._tangent(at, summit, params.size)
+        if partials is None:
+            return Evaluation(params, values, modes=expansion.modes)
+        scores = self._gradient(at, expansion, partials) + self._constant_gradient(at)
+        d_modes, hessian = self._mode_derivatives(at, expansion)
         return Evaluation(
-            params, values, Detail.GUIDE, scores[:, None], hessian, summit.modes, d_modes
+            params, values, Detail.GUIDE, scores[:, None], hessian, expansion.modes, d_modes
         )
 
-    def _summit_beside(self, base: Evaluation, params: Floats) -> Summit | None:
+    def _expand_beside(self, at: Unpacked, base: Evaluation, params: Floats) -> Expansion | None:
         """At the modes that are predicted a tiny step away."""
-        modes = base.modes + (params - base.params) @ base.d_modes
-        return self._summit(self._freeze(params), modes, True)
+        return self._expand(at, base.modes + (params - base.params) @ base.d_modes, True)
 
-    def _gradient_beside(self, base: Evaluation, params: Floats, points: int) -> Floats | None:
-        at, summit = self._freeze(params), self._summit_beside(base, params)
-        slopes = summit and self._integrate(at, summit, points, True)[1]
-        if summit is None or slopes is None:
+    def _gradient_beside(self, base: Evaluation, params: Floats, n_points: int) -> Floats | None:
+        at = self._unpack(params)
+        expansion = self._expand_beside(at, base, params)
+        if expansion is None:
             return None
-        return self._gradient(at, summit, slopes) + self._constant_gradient(at, params.size)
+        partials = self._integrate(at, expansion, n_points, True)[1]
+        assert partials is not None
+        return self._gradient(at, expansion, partials) + self._constant_gradient(at)
 
-    def _steer(self, found: Evaluation, points: int, near: Evaluation | None) -> Evaluation | None:
+    def _complete_hessian(
+        self, found: Evaluation, n_points: int, near: Evaluation | None
+    ) -> Evaluation | None:
         """Difference the columns of the shapes and variances, or after a short step update them."""
-        width, params = len(self.x), found.params
+        params = found.params
+        others = range(self.fixed.size, params.size)
         if near is None or not near.detail:
-            return self._difference(found, points, range(width, params.size), found.hessian)
-        step, hessian = params - near.params, near.hessian.copy()
+            return self._difference(found, n_points, others, found.hessian)
+        step = params - near.params
+        hessian = near.hessian.copy()
         miss = (found.scores - near.scores)[:, 0] - hessian @ step
-        lengths = np.sqrt(abs(hessian.diagonal())) + 1e-100
-        taken, missed = np.linalg.norm(step * lengths), np.linalg.norm(miss / lengths)
-        if taken < 1e-5:  # the change in the gradient is then mostly rounding
+        precisions = np.sqrt(abs(hessian.diagonal())) + 1e-100
+        step_length = np.linalg.norm(step * precisions)
+        miss_length = np.linalg.norm(miss / precisions)
+        if step_length < _NO_STEP:
             return replace(found, hessian=hessian)
-        if missed > 0.3 * taken or (abs(step) > 0.05 * np.maximum(abs(params), 0.01))[width:].any():
-            return self._difference(found, points, range(width, params.size), near.hessian)
-        if abs(miss @ step) > 0.3 * missed * taken:
+        is_long = abs(step) > _SHORT_STEP * np.maximum(abs(params), _SMALLEST_PARAMETER)
+        if miss_length > _TOLERATED_MISS * step_length or is_long[others.start :].any():
+            return self._difference(found, n_points, others, near.hessian)
+        if abs(miss @ step) > _TOLERATED_MISS * miss_length * step_length:
             hessian += np.outer(miss, miss) / (miss @ step)  # the symmetric rank-one update
         return replace(found, hessian=hessian)
 
     def random_part(self, evaluation: Evaluation) -> Floats:
         """What the modes add to each row's predictor."""
-        return self._spread(self._freeze(evaluation.params), evaluation.modes)
+        return self._to_rows(self._unpack(evaluation.params), evaluation.modes)
 
-    def posterior(self, evaluation: Evaluation) -> Posterior:
-        params, system = evaluation.params, self.system
-        at, summit = self._freeze(params), self._reach_summit(params, True, evaluation)
-        assert summit is not None
-        d_modes = system.split(self._tangent(at, summit, params.size)[0])
-        terms = []
-        for t, covariances in enumerate(summit.curvature.level_covariances()):
-            u, factor = system.split(summit.modes)[t], at.factors[t]
-            moves = d_modes[t] @ factor.T
-            moves[self.setting.term_slices[t]] += u @ system.terms[t].covariance.basis.swapaxes(
-                1, 2
-            )
-            terms.append(TermPosterior(u @ factor.T, covariances, moves))
-        return Posterior(terms, summit.curvature.row_variances(self.rows))
+    def term_posteriors(self, evaluation: Evaluation) -> tuple[list[TermPosterior], Floats]:
+        at = self._unpack(evaluation.params)
+        expansion = self._expand_at_modes(at, evaluation.params, True, evaluation)
+        assert expansion is not None
+        modes = self.system.split(expansion.modes)
+        d_modes = self.system.split(self._mode_derivatives(at, expansion)[0])
+        found = []
+        for t, covariances in enumerate(expansion.factored.level_covariances()):
+            d_effects = d_modes[t] @ at.factors[t].T
+            through_factor = modes[t] @ at.factor_derivatives[t].swapaxes(1, 2)
+            d_effects[self.setting.term_slices[t]] += through_factor
+            found.append(TermPosterior(modes[t] @ at.factors[t].T, covariances, d_effects))
+        return found, expansion.factored.row_variances(self.n_rows)

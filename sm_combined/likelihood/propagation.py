@@ -26,25 +26,34 @@ from sm_combined.arrays import Floats
 from sm_combined.families.base import Density, Shapes
 from sm_combined.families.derivatives import Table, key
 from sm_combined.likelihood.base import Detail, Evaluation, Setting
-from sm_combined.likelihood.laplace import Frozen, Slopes, SparseLaplace, Summit
+from sm_combined.likelihood.laplace import Expansion, Partials, SparseLaplace, Unpacked
 from sm_combined.likelihood.rules import gauss_hermite
 from sm_combined.likelihood.shared_levels import shared_level_term
-from sm_combined.likelihood.system import MixedSystem
+from sm_combined.solvers.system import MixedSystem
 
-_CHUNK_ROWS = 2048
+_CHUNK_ROWS = 2048  # so that a chunk's nodes stay in the cache
 _MOST_SWEEPS = 80
 # The largest variance of a predictor for which so many points give its moments to about 1e-7.
 _POINTS = ((0.02, 6), (0.1, 10), (0.4, 16), (1.2, 30), (4.0, 70), (np.inf, 160))
+_LEAST_VARIANCE = 1e-10  # of a predictor, whose deviation is a divisor
+# The relative change at which sites have settled. F is stationary in them, so its value needs less.
+_SETTLED_FOR_VALUE = 1e-5
+_SETTLED_FOR_GRADIENT = 1e-7
+_SETTLED_FOR_DIFFERENCE = 3e-7
+_STEP = 1e-3  # of a difference, to stand above what unsettled sites leave in the gradient
+# Updates are halved if a sweep gains less than this, and again, to the least, if it loses.
+_SLOW_PROGRESS = 0.7
+_LEAST_DAMPING = 0.2
 _MOST_DIFFERENCED = 20_000  # rows times coefficients
 
 
-class _Agreement(NamedTuple):
-    """Sites that agree with their densities, and what follows from them."""
+class _FixedPoint(NamedTuple):
+    """Sites that agree with their densities, as (2, rows), and what follows from them."""
 
     sites: Floats
-    variances: Floats
+    variances: Floats  # of the predictors
     value: float
-    summit: Summit
+    expansion: Expansion  # at the means of q, with the table of `_tilted_moments`
 
 
 class Propagation(SparseLaplace):
@@ -52,141 +61,181 @@ class Propagation(SparseLaplace):
 
     def __init__(self, setting: Setting, system: MixedSystem) -> None:
         super().__init__(setting, system)
-        self._relative_step = 1e-3
-        self._has_pairs = any(term.sizes.max() > 1 for term in system.terms)
+        self.relative_step = _STEP
+        # The terms with rows that share a level. With several slots, no rows share all of theirs.
+        self._is_shared = [len(term.slots) == 1 and term.sizes.max() > 1 for term in system.terms]
+        self._has_pairs = any(self._is_shared)
 
     @cached_property
     def _chunks(self) -> list[tuple[slice, Density]]:
-        spans = [slice(start, start + _CHUNK_ROWS) for start in range(0, self.rows, _CHUNK_ROWS)]
-        rows = np.arange(self.rows)
+        rows = np.arange(self.n_rows)
+        spans = [slice(start, start + _CHUNK_ROWS) for start in rows[::_CHUNK_ROWS]]
         return [(span, self.setting.density(rows[span])) for span in spans]
 
-    def _tilt(self, shapes: Shapes, mean: Floats, sd: Floats, sites: Floats, points: int) -> Table:
-        """Moments of each predictor with its density in place of its site, in units of ``sd``."""
-        (_, z), log_weights = gauss_hermite(points, 1)
-        powers, symbols = np.array([z**0, z, z**2]), self.setting.family.symbols
-        names = ["", "shift", "spread", "e", "ee", *symbols, *("e" + symbol for symbol in symbols)]
-        out = {name: np.empty(self.rows) for name in names}
+    def _tilted_moments(
+        self, shapes: Shapes, mean: Floats, sd: Floats, sites: Floats, n_points: int
+    ) -> Table:
+        """For each predictor with its density in place of its site, the tilted distribution.
+
+        The table has the log of its integral, the means of the density's derivatives, and its own
+        mean and variance, "shift" and "spread", in units of ``sd``.
+        """
+        (_, z), log_weights = gauss_hermite(n_points, 1)
+        powers = np.array([z**0, z, z**2])
+        symbols = self.setting.family.symbols
+        in_shapes = [*symbols, *("e" + symbol for symbol in symbols)]
+        names = ["", "shift", "spread", "e", "ee", *in_shapes]
+        out = {name: np.empty(self.n_rows) for name in names}
         for rows, density in self._chunks:
-            (nu, tau), width = sites[:, rows], sd[rows]
+            nu, tau = sites[:, rows]
+            width = sd[rows]
             table = density.terms(mean[rows] + z[:, None] * width, shapes, 2, symbols)
             site = np.array([(nu - tau * mean[rows]) * width, (1 - tau * width**2) / 2])
             heights = table[""] - powers[1:].T @ site + log_weights[:, None]
             top = heights.max(axis=0)
             share = np.exp(heights - top, out=heights)
-            total, shift, square = powers @ share
-            slope, cross = powers[:2] @ (share * table["e"]) / total
-            shift, square = shift / total, square / total
-            out[""][rows], out["shift"][rows] = top + np.log(total), shift
-            out["spread"][rows], out["e"][rows] = square - shift**2, slope
-            # By Stein's identity, this regression of the slope on the predictor is minus tau.
-            out["ee"][rows] = (cross - slope * shift) / ((square - shift**2) * width)
-            for name in names[5:]:
+            total, first, second = powers @ share
+            score, score_by_z = powers[:2] @ (share * table["e"]) / total
+            shift = first / total
+            spread = second / total - shift**2
+            out[""][rows] = top + np.log(total)
+            out["shift"][rows] = shift
+            out["spread"][rows] = spread
+            out["e"][rows] = score
+            # By Stein's identity, this regression of the score on the predictor is minus tau.
+            out["ee"][rows] = (score_by_z - score * shift) / (spread * width)
+            for name in in_shapes:
                 out[name][rows] = np.einsum("kn,kn->n", share, table[name]) / total
         return out
 
-    def _propagate(self, at: Frozen, sites: Floats, tolerance: float) -> _Agreement | None:
+    def _propagate(self, at: Unpacked, sites: Floats, tolerance: float) -> _FixedPoint | None:
         """Update all sites at once, less boldly whenever that makes things worse."""
-        damping, last, points = 1.0, np.inf, 0
+        damping = 1.0
+        last = np.inf
+        n_points = 0
         for _ in range(_MOST_SWEEPS):
             nu, tau = sites
-            curvature = self._curvature(at, tau)
-            if curvature is None:
+            factored = self._factorise(at, tau)
+            if factored is None:
                 return None
-            u = curvature.factor.solve(self._collect(at, nu - tau * at.fixed))
-            mean = at.fixed + self._spread(at, u)
-            variances = np.maximum(curvature.row_variances(self.rows), 1e-10)
-            points = max(points, next(n for most, n in _POINTS if not variances.max() > most))
-            table = self._tilt(at.shapes, mean, np.sqrt(variances), sites, points)
+            u = factored.solve(self._to_effects(at, nu - tau * at.fixed_part))
+            mean = at.fixed_part + self._to_rows(at, u)
+            variances = np.maximum(factored.row_variances(self.n_rows), _LEAST_VARIANCE)
+            needed = next(count for most, count in _POINTS if not variances.max() > most)
+            n_points = max(n_points, needed)
+            table = self._tilted_moments(at.shapes, mean, np.sqrt(variances), sites, n_points)
             precision = -table["ee"]
             centre = mean + table["shift"] * np.sqrt(variances)
             change = np.array([table["e"] + precision * centre, precision]) - sites
-            # Relative to the site too, since many weak sites can act on one effect.
-            scale = np.sqrt(abs(tau) + abs(tau).mean() + 1e-12)
-            miss = max(
-                abs((change[0] - change[1] * mean) / scale).max(), abs(change[1] / scale**2).max()
-            )
+            miss = _relative_change(change, tau, mean)
             if not np.isfinite(miss):
                 return None
-            if miss < tolerance or (last < 100 * tolerance and miss > last):
-                value = (
-                    table[""].sum()
-                    - (u @ self.system.prior_times(u) + curvature.log_determinant) / 2
-                )
-                return _Agreement(sites, variances, value, Summit(u, table, curvature))
-            damping = (
-                max(damping / 2, 0.2)
-                if (miss > 0.7 * last and damping > 0.5) or miss > last
-                else damping
-            )
-            sites, last = sites + damping * change, miss
+            is_rounding = last < 100 * tolerance and miss > last
+            if miss < tolerance or is_rounding:
+                value = table[""].sum() - (u @ at.prior.times(u) + factored.log_determinant) / 2
+                return _FixedPoint(sites, variances, value, Expansion(u, table, factored))
+            if miss > last or (miss > _SLOW_PROGRESS * last and damping == 1):
+                damping = max(damping / 2, _LEAST_DAMPING)
+            sites = sites + damping * change
+            last = miss
         return None
 
-    def _pair_term(self, at: Frozen, summit: Summit) -> tuple[float, Floats]:
+    def _pair_term(self, at: Unpacked, expansion: Expansion) -> tuple[float, Floats]:
         """The term for rows that share a level, and its gradient."""
-        table = summit.table
-        parts = [
-            shared_level_term(term, factor, -table["ee"], table["eee"])
-            for term, factor in zip(self.system.terms, at.factors, strict=True)
-        ]
-        in_third = np.sum([part.in_third for part in parts], axis=0)
-        in_bend = -np.sum([part.in_weights for part in parts], axis=0)
+        table = expansion.table
+        parts = {
+            t: shared_level_term(term, at.factors[t], -table["ee"], table["eee"])
+            for t, term in enumerate(self.system.terms)
+            if self._is_shared[t]
+        }
+        in_third = np.sum([part.in_third for part in parts.values()], axis=0)
         in_eta = in_third * table["eeee"]
-        in_shapes = [in_third * table[key("eee" + s)] for s in self.setting.family.symbols]
-        pairs = zip(parts, self._in_factors(in_eta, summit.modes), strict=True)
-        in_factors = [part.in_factor + through_eta for part, through_eta in pairs]
-        slopes = Slopes(in_eta, in_shapes, in_factors, self._collect(at, in_eta), in_bend)
-        return sum(part.value for part in parts), self._gradient(at, summit, slopes)
+        in_factors = self._in_factors(in_eta, expansion.modes)
+        for t, part in parts.items():
+            in_factors[t] += part.in_factor
+        partials = Partials(
+            in_eta=in_eta,
+            in_shapes=[in_third * table[key("eee" + s)] for s in self.setting.family.symbols],
+            in_factors=in_factors,
+            in_modes=self._to_effects(at, in_eta),
+            in_second=-np.sum([part.in_weights for part in parts.values()], axis=0),
+        )
+        return sum(part.value for part in parts.values()), self._gradient(at, expansion, partials)
 
     def joint_modes(self, evaluation: Evaluation) -> tuple[Floats, bool]:
         # Without the pair term an evaluation holds the means, and never looks for the modes.
         return evaluation.modes, self._has_pairs
 
-    def _stationary_gradient(self, at: Frozen, found: _Agreement) -> Floats:
-        u, table, curvature = found.summit
+    def _stationary_gradient(self, at: Unpacked, found: _FixedPoint) -> Floats:
+        means, table, _ = found.expansion
         nu, tau = found.sites
-        slope = nu - tau * (at.fixed + self._spread(at, u))
-        pairs = zip(self._in_factors(slope, u), curvature.half_log_slopes(), strict=True)
+        scores = nu - tau * (at.fixed_part + self._to_rows(at, means))
         in_shapes = [table[symbol] for symbol in self.setting.family.symbols]
-        return self._assemble(slope, in_shapes, [a - b for a, b in pairs])
+        partials = Partials(scores, in_shapes, *self._direct_partials(at, found.expansion, scores))
+        return self._chain(at, partials) + self._constant_gradient(at)
 
     def _solve(
-        self, params: Floats, points: int, derivatives: bool, near: Evaluation | None
+        self, params: Floats, n_points: int, derivatives: bool, near: Evaluation | None
     ) -> Evaluation | None:
-        at, summit = self._freeze(params), None
+        at = self._unpack(params)
         sites = near.sites if near is not None and near.sites.size else None
+        at_modes = None
         if sites is None or self._has_pairs:
-            if (summit := self._reach_summit(params, True, near)) is None:
+            at_modes = self._expand_at_modes(at, params, True, near)
+            if at_modes is None:
                 return None
-            eta, table = at.fixed + self._spread(at, summit.modes), summit.table
-            at_mode = np.array([table["e"] - table["ee"] * eta, -table["ee"]])
-            sites = at_mode if sites is None else sites
-        found = self._propagate(at, sites, 1e-7 if derivatives else 1e-5)
+            if sites is None:  # set out from Laplace's
+                eta = at.fixed_part + self._to_rows(at, at_modes.modes)
+                table = at_modes.table
+                sites = np.array([table["e"] - table["ee"] * eta, -table["ee"]])
+        tolerance = _SETTLED_FOR_GRADIENT if derivatives else _SETTLED_FOR_VALUE
+        found = self._propagate(at, sites, tolerance)
         if found is None:
             return None
-        value, scores = found.value + self._constant(at), self._stationary_gradient(at, found)
-        d_modes, hessian = self._tangent(at, found.summit, params.size)
-        modes = found.summit.modes
-        if summit is not None and self._has_pairs:
-            extra, slope = self._pair_term(at, summit)
-            value, scores = value + extra, scores + slope
-            modes, d_modes = summit.modes, self._tangent(at, summit, params.size)[0]
-        scores = (scores + self._constant_gradient(at, params.size))[:, None]
-        parts = (np.array([value]), Detail.GUIDE, scores, hessian, modes, d_modes)
-        return Evaluation(params, *parts, roots=np.sqrt(found.variances), sites=found.sites)
+        value = found.value + self._constant(at)
+        gradient = self._stationary_gradient(at, found)
+        modes = found.expansion.modes
+        d_modes, hessian = self._mode_derivatives(at, found.expansion)
+        if at_modes is not None and self._has_pairs:
+            pair_value, pair_gradient = self._pair_term(at, at_modes)
+            value += pair_value
+            gradient += pair_gradient
+            modes = at_modes.modes
+            d_modes = self._mode_derivatives(at, at_modes)[0]
+        return Evaluation(
+            params,
+            np.array([value]),
+            Detail.GUIDE,
+            gradient[:, None],
+            hessian,
+            modes,
+            d_modes,
+            roots=np.sqrt(found.variances),
+            sites=found.sites,
+        )
 
-    def _gradient_beside(self, base: Evaluation, params: Floats, points: int) -> Floats | None:
-        at = self._freeze(params)
-        found = self._propagate(at, base.sites, 3e-7)
+    def _gradient_beside(self, base: Evaluation, params: Floats, n_points: int) -> Floats | None:
+        at = self._unpack(params)
+        found = self._propagate(at, base.sites, _SETTLED_FOR_DIFFERENCE)
         if found is None:
             return None
-        gradient = self._stationary_gradient(at, found) + self._constant_gradient(at, params.size)
+        gradient = self._stationary_gradient(at, found)
         if not self._has_pairs:
             return gradient
-        summit = self._summit_beside(base, params)
-        return None if summit is None else gradient + self._pair_term(at, summit)[1]
+        expansion = self._expand_beside(at, base, params)
+        return None if expansion is None else gradient + self._pair_term(at, expansion)[1]
 
     def _differenced(self, params: Floats) -> range:
         # In a large model the sites' own curvature serves for the block of the coefficients.
-        width = len(self.x)
-        return range(width if width * self.rows > _MOST_DIFFERENCED else 0, params.size)
+        is_large = self.fixed.size * self.n_rows > _MOST_DIFFERENCED
+        return range(self.fixed.size if is_large else 0, params.size)
+
+
+def _relative_change(change: Floats, tau: Floats, mean: Floats) -> float:
+    """The largest change of a site's slope at the mean, or of its precision.
+
+    It is relative to the typical site too, since many weak sites can act on one effect.
+    """
+    precisions = abs(tau) + abs(tau).mean() + 1e-12
+    in_slopes = abs(change[0] - change[1] * mean) / np.sqrt(precisions)
+    return max(in_slopes.max(), (abs(change[1]) / precisions).max())

@@ -17,7 +17,7 @@ from numpy import einsum
 
 from sm_combined.arrays import Floats
 from sm_combined.design.terms import RandomTerm
-from sm_combined.likelihood.system import cell_sums
+from sm_combined.solvers.cells import cell_sums
 
 
 class SharedLevelTerm(NamedTuple):
@@ -40,7 +40,8 @@ def shared_level_term(
     term: RandomTerm, factor: Floats, weights: Floats, third: Floats
 ) -> SharedLevelTerm:
     """For one term whose covariance is ``factor @ factor.T``."""
-    codes, size = term.codes, len(factor)
+    codes = term.codes
+    size = len(factor)
 
     def by_level(left: Floats, right: Floats) -> Floats:
         """Sums of outer products, as (levels, left, right)."""

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from sm_combined.covariance.processes import Process
 from sm_combined.errors import choose
 from sm_combined.estimation.optimisers import OPTIMISERS
 from sm_combined.estimation.plan import Request
@@ -115,12 +114,6 @@ class LinearMixed(CombinedModel):
         """
         choose("reml", reml, (True, False))
         choose("method", method, ("auto", *OPTIMISERS))
-        for term in self._problem.design.terms:
-            if nobound and isinstance(term.covariance, Process):
-                raise ValueError(
-                    f"nobound=True does not go with ar1, sad or cp: {term.name!r} is a process, "
-                    "whose variances cannot be negative. It does go with us and rr."
-                )
         request = Request(reml=bool(reml), nobound=bool(nobound))
         return self._estimate(
             request, method, start_params, maxiter, cov_type, use_t, disp, cov_kwds, df

@@ -58,7 +58,7 @@ def accelerated_effects(fit: Fit, position: int) -> Effects:
         fit.shape_value(Role.POWER),
     )
     if (place := fit.coordinates.position.get(Role.POWER)) is not None:
-        with_shape = fit.optimum.covariance[place] * fit.coordinates.squaring_slopes(fit.point)
+        with_shape = fit.optimum.covariance[place] * fit.coordinates.squaring_derivatives(fit.point)
         moves = (
             fit.posterior.terms[position].d_modes @ fit.design.terms[position].covariance.whiten.T
         )

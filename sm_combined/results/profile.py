@@ -17,7 +17,7 @@ from sm_combined.estimation.fit import Fit
 from sm_combined.inference.expressions import Function, read_functions
 from sm_combined.inference.infinite import infinite_part
 from sm_combined.inference.limits import critical_value
-from sm_combined.inference.profile import Target, Walk, parameter_target
+from sm_combined.inference.profile import ProfileSide, Target, parameter_target
 from sm_combined.parallel import in_batches
 from sm_combined.plotting import axes, literal
 
@@ -59,9 +59,9 @@ def _walks(
         if fit.plan.is_reml and jacobian[:, fit.coordinates.fixed].any():
             request = replace(fit.request, reml=False)
             fit = by_ml = by_ml or estimate(results.model._problem, request, own.params, MOST_STEPS)
-        walk = Walk(fit, _target(fit, *functions[position]), side)
-        limits = [walk.reach(root, 2e-3 if len(roots) == 1 else 0.1) for root in roots]
-        found.append((limits[-1], np.array([(s.value, side * s.root) for s in walk.stations])))
+        walk = ProfileSide(fit, _target(fit, *functions[position]), side)
+        limits = [walk.value_at(root, 2e-3 if len(roots) == 1 else 0.1) for root in roots]
+        found.append((limits[-1], np.array([(s.value, side * s.root) for s in walk.found])))
     return found
 
 

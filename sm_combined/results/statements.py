@@ -22,7 +22,7 @@ from sm_combined.inference.held_variances import held_f_test
 from sm_combined.inference.infinite import infinite_part
 from sm_combined.inference.likelihood_ratio import Restriction
 from sm_combined.inference.nested_tests import likelihood_ratio
-from sm_combined.inference.profile import Walk, parameter_target
+from sm_combined.inference.profile import ProfileSide, parameter_target
 from sm_combined.inference.wald import FTest, f_test, independent_rows
 from sm_combined.results.estimates import Estimates
 from sm_combined.results.tables import wald_table
@@ -148,7 +148,9 @@ class Statements(Estimates):
         target = parameter_target(fit, names.index(name))
         if not target.lowest < value < target.highest:
             raise ValueError(f"{name} cannot be {value}.")
-        root = Walk(fit, target, 1 if value > fit.params[names.index(name)] else -1).at(value)
+        root = ProfileSide(fit, target, 1 if value > fit.params[names.index(name)] else -1).root_at(
+            value
+        )
         return fit.objective - root**2 / 2, Restriction(1, 0)
 
     def _null(self, hypothesis: Any) -> tuple[float, Restriction]:

@@ -16,7 +16,7 @@ from sm_combined.arrays import Bools, Floats
 from sm_combined.errors import listing
 from sm_combined.estimation.estimate import MOST_STEPS, estimate
 from sm_combined.estimation.fit import Fit, Reporting
-from sm_combined.estimation.local import Peak
+from sm_combined.estimation.local import LocalMaximum
 from sm_combined.estimation.plan import Request
 from sm_combined.estimation.points import accuracy_goal
 from sm_combined.estimation.problem import Problem
@@ -150,7 +150,7 @@ def _resume(model: Any, problem: Problem, reporting: Reporting, saved: Mapping[s
     # A search that failed can have stopped where the objective has no reproducible value.
     if saved["failure"] is None or problem.separation is not None:
         _require_same_objective(model, problem, state.value, saved["objective"])
-    peak = Peak(state, ~saved["held"], saved["integration_error"])
+    peak = LocalMaximum(state, ~saved["held"], saved["integration_error"])
     optimum = record(problem, peak, saved["iterations"], saved["failure"])
     if covariance is None:
         return reported(Fit.of(problem, optimum), reporting)

@@ -1,0 +1,262 @@
+"""The random effects given the data, in the normal approximation at their modes.
+
+Their precision is ``H = Q + A' W A``, with W minus each row's second derivative at the modes. Every
+question about predicted effects is put to `Posterior`, which computes only what it is asked for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from sm_combined.arrays import Floats
+from sm_combined.covariance.base import ContinuousCovariance
+from sm_combined.design.design import Rows
+from sm_combined.design.terms import RandomTerm
+from sm_combined.errors import NotEstimableError
+from sm_combined.estimation.marginal_form import MarginalForm
+from sm_combined.estimation.plan import Request
+from sm_combined.estimation.problem import Problem
+from sm_combined.estimation.working_effects import quasi_posterior
+from sm_combined.likelihood.base import Evaluation, TermPosterior
+from sm_combined.likelihood.correlated import CorrelatedResiduals
+from sm_combined.likelihood.grouped import GroupedLikelihood
+from sm_combined.likelihood.henderson import Equations
+from sm_combined.likelihood.laplace import SparseLaplace
+from sm_combined.solvers.system import FactoredSystem
+
+_MOST_CELLS = 4 * 10**6  # sums times effects that are solved for at a time
+# Of a correlation matrix: smaller eigenvalues are rounding.
+_SINGULAR = 1e-12
+
+
+class _Rows(NamedTuple):
+    """Each fitted row's predictor at the modes, and the derivatives of its log-density there."""
+
+    eta: Floats
+    scores: Floats
+    weights: Floats  # minus the second derivatives
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    """At this point. ``evaluation`` is the likelihood's there, or else at a point nearby."""
+
+    problem: Problem
+    point: Floats
+    evaluation: Evaluation
+
+    def _theta(self, position: int) -> Floats:
+        return self.point[self.problem.setting.term_slices[position]]
+
+    @cached_property
+    def _by_term(self) -> tuple[list[TermPosterior], Floats]:
+        if self.problem.plan.is_by_moments:
+            return quasi_posterior(self.problem, self.point)
+        return self.problem.likelihood.term_posteriors(self.evaluation)
+
+    @property
+    def terms(self) -> list[TermPosterior]:
+        """Each term's whitened effects, level by level. The evaluation must be at the point."""
+        return self._by_term[0]
+
+    @property
+    def row_variances(self) -> Floats:
+        """The variance that all the effects leave in each fitted row's predictor."""
+        return self._by_term[1]
+
+    @cached_property
+    def _equations(self) -> Equations:
+        return self.problem.equations(self.point)
+
+    @cached_property
+    def _rows(self) -> _Rows:
+        problem = self.problem
+        if problem.plan.is_by_moments:
+            raise NotEstimableError("A fit by moments has no joint law of the effects. Fit by ML.")
+        if problem.absorbed:
+            raise NotEstimableError(
+                "This needs independent residuals, and here a trajectory is part of their "
+                "covariance."
+            )
+        coordinates = problem.coordinates
+        eta = problem.design.exog @ coordinates.coefficients(self.point) + problem.design.offset
+        if problem.plan.is_linear:
+            equations = self._equations
+            u, scores = equations.of_residuals
+            equations.system.add_to_rows(equations.effects(u), eta)
+            return _Rows(eta, scores, equations.weights)
+        eta += self._random_part_at_modes()
+        centred = eta + coordinates.power(self.point) * problem.centre
+        density = problem.setting.density(np.arange(eta.size))
+        table = density.terms(centred[None], coordinates.shapes(self.point), 2, "")
+        return _Rows(eta, table["e"][0], -table["ee"][0])
+
+    def _random_part_at_modes(self) -> Floats:
+        problem = self.problem
+        evaluation = self.evaluation
+        if problem.plan.is_propagation:  # its evaluations need not hold the modes
+            problem = problem.under(Request("laplace"))
+            evaluation = problem.values(self.point, 1)
+        elif not np.array_equal(evaluation.params, problem.coordinates.squared(self.point)):
+            evaluation = problem.values(self.point, 1, evaluation)
+        assert isinstance(problem.likelihood, GroupedLikelihood | SparseLaplace)
+        return problem.likelihood.random_part(evaluation)
+
+    @cached_property
+    def factored(self) -> FactoredSystem:
+        """H, which gives the covariances between levels and between terms."""
+        weights = self._rows.weights
+        if self.problem.plan.is_linear:
+            return self._equations.factored
+        system = self.problem.system()
+        terms = self.problem.design.terms
+        factors = [term.factored_covariance.factor(self._theta(t)) for t, term in enumerate(terms)]
+        prior = system.prior(self.problem.setting.relationships(self.point))
+        factored = system.factorise(system.cross_products(weights), factors, prior)
+        assert factored is not None
+        return factored
+
+    def standardised(self, weights: Floats) -> Floats:
+        """Weights on the whitened effects, as weights on the standardised ones of H."""
+        return self.factored.system.transform(weights, self.factored.factors)
+
+    def fixed_information(self) -> tuple[Floats, Floats]:
+        """The effects that each finite column of X predicts, and the information that is left."""
+        factored = self.factored
+        finite = slice(self.problem.setting.n_finite)
+        if self.problem.plan.is_linear:
+            equations = self._equations
+            return equations.design_effects[finite], equations.information[finite, finite]
+        fixed = self.problem.setting.fixed
+        weights = self._rows.weights
+        sides = self.standardised(factored.system.to_effects(fixed.columns[finite] * weights))
+        predicted = factored.solve(sides)
+        return predicted, fixed.gram(weights)[finite, finite] - sides @ predicted.T
+
+    def leaving_out_each_row(self, ceiling: Floats) -> tuple[Floats, Floats]:
+        """The mean and variance of each fitted row's predictor, given the other rows alone."""
+        if self.problem.absorbed:
+            return self._marginal(self.problem.design.own_rows()).leaving_out_each_row()
+        eta, scores, weights = self._rows
+        with_own = self.factored.row_variances(eta.size)
+        variances = np.minimum(with_own / (1 - weights * with_own).clip(_SINGULAR), ceiling)
+        return eta - variances * scores, variances
+
+    def _marginal(self, rows: Rows) -> MarginalForm:
+        return MarginalForm(self.problem, self.point, rows, lambda: self._equations)
+
+    def _columns(self, rows: Rows, position: int) -> Floats:
+        """The rows' design for a term's whitened effects."""
+        return rows.designs[position] @ self.problem.design.terms[position].covariance.whiten
+
+    def random_part(self, rows: Rows, positions: Iterable[int]) -> Floats:
+        """What these terms' effects, at their modes, add to each row's predictor."""
+        total = np.zeros(rows.offset.size)
+        marginal = self._marginal(rows)
+        for t in positions:
+            if marginal.is_needed(t):
+                total += marginal.modes(t)
+            elif self._theta(t).any():  # without a variance, the modes are rounding
+                effects = self.terms[t].modes @ self.problem.design.terms[t].covariance.whiten.T
+                total += np.einsum("ij,ij->i", rows.designs[t], effects[rows.codes[t]])
+        return total
+
+    def random_part_derivatives(self, rows: Rows, positions: Iterable[int]) -> Floats:
+        """Those of `random_part` in the likelihood's parameters, as (rows, parameters)."""
+        found = np.zeros((rows.offset.size, self.point.size))
+        marginal = self._marginal(rows)
+        for t in positions:
+            if marginal.is_needed(t):
+                found[:, self.problem.coordinates.fixed] += marginal.mode_derivatives(t)
+                continue
+            d_modes = self.terms[t].d_modes.transpose(2, 1, 0)  # (effects, levels, parameters)
+            for column, by_level in zip(self._columns(rows, t).T, d_modes, strict=True):
+                found += column[:, None] * by_level[rows.codes[t]]
+        return found
+
+    def random_part_variances(self, rows: Rows, positions: Sequence[int]) -> Floats:
+        """The variance of these terms' part in each row's predictor, given the parameters too."""
+        design = self.problem.design
+        columns = {t: self._columns(rows, t) for t in positions}
+        marginal = self._marginal(rows)
+        is_off_knots = any(map(marginal.is_needed, positions))
+        if len(positions) == 1 and not is_off_knots:
+            (t,) = positions
+            covariances = self.terms[t].covariances[rows.codes[t]]
+            return np.einsum("ni,nij,nj->n", columns[t], covariances, columns[t]).clip(0)
+        if rows.exog is design.exog and len(positions) == len(design.terms):
+            return self.row_variances
+        if is_off_knots or self.problem.absorbed:
+            return marginal.variances(positions)
+        count = rows.offset.size
+        shares = {}
+        for t in positions:
+            places = np.arange(count), rows.codes[t]
+            shape = count, len(design.terms[t].levels)
+            shares[t] = sparse.csr_array((np.ones(count), places), shape)
+        return self.variances_of(row_weights(design.terms, shares, columns))
+
+    def variances_of(self, weights: sparse.csr_array) -> Floats:
+        """The variance of each weighted sum of all the whitened effects."""
+        if self.problem.plan.is_linear:
+            factored = self._equations.factored
+            weights = self.problem.linear_likelihood.in_system(weights)
+        else:
+            factored = self.factored
+        found = np.empty(weights.shape[0])
+        size = max(_MOST_CELLS // factored.system.size, 1)
+        for start in range(0, found.size, size):
+            part = slice(start, start + size)
+            sides = factored.system.transform(weights[part].toarray(), factored.factors)
+            found[part] = np.einsum("ij,ij->i", factored.solve(sides), sides)
+        return found
+
+    def at_times(self, position: int, times: Floats, prior: Floats) -> TermPosterior:
+        """A trajectory's values at these times, whose covariance before the data is ``prior``."""
+        term = self.problem.design.terms[position]
+        covariance = term.covariance
+        theta = self._theta(position)
+        assert term.axis is not None
+        if not isinstance(covariance, ContinuousCovariance):
+            z = term.axis.design(times) @ covariance.whiten
+            unexplained = np.zeros(prior.shape)
+        elif position in self.problem.absorbed:
+            likelihood = self.problem.likelihood
+            assert isinstance(likelihood, CorrelatedResiduals)
+            cross = covariance.cross(theta, times, term.times)
+            return likelihood.absorbed_posterior(self._equations, position, cross, prior)
+        else:  # all records are at the knots, so other times are predicted from the values there
+            cross = covariance.cross(theta, times, covariance.knots)
+            matrix = covariance.matrix(theta)
+            scale = np.sqrt(matrix.diagonal()) if matrix.any() else np.ones(len(matrix))
+            z = cross / scale @ np.linalg.pinv(matrix / np.outer(scale, scale), _SINGULAR) / scale
+            unexplained = prior - z @ cross.T
+        modes, covariances, d_modes = self.terms[position]
+        covariances = z @ covariances @ z.T + term.own_kinship[:, None, None] * unexplained
+        return TermPosterior(modes @ z.T, covariances, d_modes @ z.T)
+
+
+def row_weights(
+    terms: Sequence[RandomTerm], shares: Mapping[int, sparse.csr_array], z: Mapping[int, Floats]
+) -> sparse.csr_array:
+    """Each row's weights on all the effects, from its share in each level and its design."""
+    count = len(next(iter(z.values())))
+    blocks = []
+    for t, term in enumerate(terms):
+        width = len(term.effects)
+        shape = count, len(term.levels) * width
+        if t not in shares:
+            blocks.append(sparse.csr_array(shape))
+            continue
+        cells = shares[t].tocoo()
+        columns = width * cells.col[:, None] + np.arange(width)
+        values = cells.data[:, None] * z[t][cells.row]
+        places = cells.row.repeat(width), columns.ravel()
+        blocks.append(sparse.csr_array((values.ravel(), places), shape))
+    return sparse.csr_array(sparse.hstack(blocks))

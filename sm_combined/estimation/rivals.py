@@ -1,0 +1,114 @@
+"""Other places for a search to set out from, where the likelihood may have a higher maximum.
+
+With few groups the spread can be put down to either random effect, or to neither, and each account
+can be a local maximum. Every start costs a fit, so large data, which seldom have two, get none.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from sm_combined.arrays import Bools, Floats
+from sm_combined.estimation.local import LocalMaximum
+from sm_combined.estimation.newton import Quadratic
+from sm_combined.estimation.points import is_large
+from sm_combined.estimation.problem import Problem
+from sm_combined.families.parameters import Role
+
+# A standard deviation so many standard errors from zero leaves no room for another account.
+_WELL_DETERMINED = 6
+# The most groups, or else rows, for which rivals are tried, and the most rows where the first
+# maximum has a parameter on its boundary.
+_MOST_GROUPS = 200
+_MOST_ROWS = 1000
+MOST_ROWS_IF_IRREGULAR = 20_000
+# What is to have no share of the spread keeps this much of its start, since zero is stationary.
+_LEFT_OVER = 0.05
+_OFF_THE_BOUNDARY = 0.02
+# The root of a share of about one half, for the residual variance or the structural zeros.
+_ROOT_OF_HALF = 0.7
+
+
+def rival_starts(problem: Problem, maximum: LocalMaximum, start: Floats) -> Iterator[Floats]:
+    """Those worth trying, given the maximum that was reached from ``start``."""
+    is_root = problem.coordinates.is_root
+    point = maximum.state.point
+    if not is_root.any() or problem.separation is not None:
+        return
+    model = Quadratic(problem, maximum.state, maximum.free)
+    has_zero = not maximum.free[is_root].all()
+    is_interior = model.is_concave and not has_zero
+    if is_interior:
+        errors = np.sqrt(model.covariance().diagonal())
+        if (abs(point) > _WELL_DETERMINED * errors)[is_root].all():
+            return
+    if declared := _declared_rivals(problem, start, point):
+        is_regular = is_interior and maximum.free.all()
+        if has_zero or problem.n_rows <= (_MOST_ROWS if is_regular else MOST_ROWS_IF_IRREGULAR):
+            yield from declared
+        return
+    has_only_variances = all(len(term.effects) == 1 for term in problem.design.terms)
+    if problem.family.is_linear and is_interior and has_only_variances:
+        return
+    if problem.likelihood.by_unit:
+        is_too_large = is_large(problem) and len(maximum.state.evaluation.values) > _MOST_GROUPS
+    else:
+        is_too_large = problem.n_rows > _MOST_ROWS
+    if not is_too_large:
+        yield from _each_source_alone(problem, start, point)
+
+
+def _declared_rivals(problem: Problem, start: Floats, point: Floats) -> list[Floats]:
+    """The starts that covariances name for themselves, and one with large residuals.
+
+    A process whose variance has gone to zero may yet have one under another dependence.
+    """
+    coordinates = problem.coordinates
+    thetas = [
+        (span, span.term.covariance.rival_starts(start[span.at])) for span in coordinates.spans
+    ]
+    is_residual = coordinates.mask(Role.RESIDUAL)
+    restarts = is_residual | (point == 0)
+    for span, own in thetas:
+        if own:
+            restarts[span.at] = span.term.covariance.on_boundary(point[span.at]).any()
+    rivals = []
+    for span, own in thetas:
+        for theta in own:
+            rivals.append(np.where(restarts, start, point))
+            rivals[-1][span.at] = theta
+    if rivals and is_residual.any():
+        rivals.append(np.where(is_residual, _ROOT_OF_HALF * problem.setting.unit, start))
+    return rivals
+
+
+def _sources(problem: Problem) -> list[Bools]:
+    """The coordinates of each source of spread: a shape, or one block of a term's effects."""
+    coordinates = problem.coordinates
+    sources = [coordinates.mask(Role.OVERDISPERSION), coordinates.mask(Role.INFLATION)]
+    for span in coordinates.spans:
+        blocks = span.term.covariance.parameter_blocks
+        for block in range(blocks.max() + 1):
+            sources.append(np.zeros(coordinates.size, bool))
+            sources[-1][span.at] = blocks == block
+    return [source for source in sources if source.any()]
+
+
+def _each_source_alone(problem: Problem, start: Floats, point: Floats) -> Iterator[Floats]:
+    """Starts that give all the spread to one source, and one that gives it to none."""
+    is_root = problem.coordinates.is_root
+    sources = _sources(problem)
+    shrunk = np.where(np.any(sources, axis=0), _LEFT_OVER * start, start)
+    total = max(np.linalg.norm(start[is_root]), np.linalg.norm(point[is_root]))
+    large = np.where(problem.coordinates.mask(Role.INFLATION), _ROOT_OF_HALF, 2 * total)
+    for source in sources:
+        yield np.where(source, np.where(is_root, large, 0), shrunk)
+        if (is_covariance := source & ~is_root).any():  # correlations near 1 and near -1
+            after_first = source & (np.cumsum(source) > 1)
+            for size in np.outer([2 * abs(point[after_first]).max(), total], [1, -1]).ravel():
+                correlated = np.where(after_first, np.where(is_covariance, size, 0), point)
+                yield correlated + np.where(is_root, _OFF_THE_BOUNDARY * start, 0)
+    if sources and not problem.family.is_linear:
+        yield shrunk

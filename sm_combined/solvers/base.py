@@ -1,0 +1,62 @@
+"""What a solver of the mixed-model equations offers.
+
+Every solver can solve, which gives modes and BLUPs at known variances. A likelihood also needs a
+determinant and parts of the inverse, which only a direct solver has.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from sm_combined.arrays import Floats, Ints
+from sm_combined.solvers.prior import Prior
+from sm_combined.solvers.random_design import RandomDesign
+
+
+class Factorisation(ABC):
+    """One matrix H, ready for solving."""
+
+    @abstractmethod
+    def solve(self, sides: Floats) -> Floats:
+        """The solution for each right side, which runs along the last axis."""
+
+
+class LevelInverse(NamedTuple):
+    """``H^-1`` between the same effect of two levels, on the lower triangle of Q's pattern."""
+
+    rows: Ints
+    columns: Ints
+    values: Floats  # (entries, effects)
+
+
+class DirectFactorisation(Factorisation):
+    """One that has the determinant of H, and its inverse wherever H has an entry."""
+
+    #: The log of the absolute determinant.
+    log_determinant: float
+
+    @abstractmethod
+    def inverse_blocks(self) -> list[Floats]:
+        """``H^-1`` in the cells of each pair of terms, as (effects, cells, effects)."""
+
+    @abstractmethod
+    def level_inverse(self, term: int) -> LevelInverse:
+        """For a term whose relationships have parameters."""
+
+
+class LinearSolver(ABC):
+    """Made once for a design, so that it can prepare whatever depends on the pattern alone."""
+
+    def __init__(self, design: RandomDesign) -> None:
+        self.design = design
+
+    @abstractmethod
+    def factorise(
+        self, blocks: Sequence[Floats], prior: Prior, signs: Sequence[Floats]
+    ) -> Factorisation | None:
+        """H, from the blocks of ``A' W A`` for each pair and Q with these signs for each effect.
+
+        None unless H has exactly as many negative eigenvalues as the signed Q.
+        """

@@ -1,0 +1,82 @@
+"""The precision Q of the standardised effects u, before any data.
+
+For each effect of a term it is the inverse of the relationship matrix K among the levels, or the
+identity. A K can have parameters, the level parameters, which are taken term by term.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sm_combined.arrays import Floats
+from sm_combined.covariance.relationship import Relationship
+from sm_combined.solvers.random_design import RandomDesign
+
+
+def _among_levels(matrix: Any, part: Floats) -> Floats:
+    """A sparse or dense matrix times one term's effects, which are (..., levels, effects)."""
+    by_level = np.moveaxis(part, -2, 0)
+    product = matrix @ by_level.reshape(len(by_level), -1)
+    return np.moveaxis(product.reshape(by_level.shape), 0, -2)
+
+
+class Prior:
+    """Q for these relationships, one for each term and None where its levels are independent."""
+
+    def __init__(self, design: RandomDesign, relationships: Sequence[Relationship | None]) -> None:
+        self._design = design
+        self.relationships = relationships
+        self._related = {t: own for t, own in enumerate(relationships) if own is not None}
+        self.n_parameters = sum(own.parameters.count for own in self._related.values())
+
+    def _n_effects(self, term: int) -> int:
+        return len(self._design.terms[term].effects)
+
+    @cached_property
+    def log_determinant(self) -> float:
+        """``log|Q|``."""
+        return -sum(self._n_effects(t) * own.log_determinant for t, own in self._related.items())
+
+    def times(self, x: Floats) -> Floats:
+        """``Q x``."""
+        parts = self._design.split(x)
+        for t, relationship in self._related.items():
+            parts[t] = _among_levels(relationship.precision, parts[t])
+        return self._design.join(parts, x.shape[:-1])
+
+    def derivatives(self) -> Iterator[tuple[int, Any]]:
+        """For each level parameter, its term and the derivative of that term's inverse of K."""
+        for t, relationship in self._related.items():
+            for derivative in relationship.precision_derivatives:
+                yield t, derivative
+
+    def log_determinant_gradient(self) -> Floats:
+        """The derivatives of ``log|Q|`` in the level parameters."""
+        parts = [
+            -self._n_effects(t) * own.log_determinant_gradient for t, own in self._related.items()
+        ]
+        return np.concatenate([np.empty(0), *parts])
+
+    def derivatives_times(self, x: Floats) -> Floats:
+        """``dQ x`` for each level parameter, along a new first axis."""
+        out = np.zeros((self.n_parameters, *x.shape))
+        for own, (t, derivative) in zip(out, self.derivatives(), strict=True):
+            self._design.split(own)[t][...] = _among_levels(derivative, self._design.split(x)[t])
+        return out
+
+    def derivative_forms(self, left: Floats, right: Floats) -> Floats:
+        """``left' dQ right`` for each level parameter, along a new last axis."""
+        if not self.n_parameters:
+            return np.empty((*left.shape[:-1], 0))
+        return np.einsum("...i,r...i->...r", left, self.derivatives_times(right))
+
+    def relationships_times(self, x: Floats) -> Floats:
+        """``Q^-1 x``, for a stack of vectors."""
+        parts = self._design.split(x)
+        for t, relationship in self._related.items():
+            parts[t] = np.array([relationship.times(effects) for effects in parts[t]])
+        return self._design.join(parts, x.shape[:-1])

@@ -1,0 +1,198 @@
+"""The design Z of all the whitened random effects, as an operator.
+
+A vector over all effects runs term by term, and within a term level by level, along its last axis.
+A term's part of Z is the sum over its slots, in each of which a row loads on one level.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Floats, Ints
+from sm_combined.design.terms import RandomTerm, Slot
+from sm_combined.solvers.cells import cell_sums, gather
+
+_ALL = slice(None)
+
+
+class Loading:
+    """One slot of a term: each row's level, and its whitened design ``z``, as (effects, rows)."""
+
+    def __init__(self, term: RandomTerm, slot: Slot) -> None:
+        self.codes = slot.codes
+        self.z = np.dot(term.covariance.whiten.T, slot.design.T)
+        # Over occasions each row has one effect, and the others need not be visited.
+        self._only_effect = abs(self.z).argmax(axis=0) if term.is_by_occasion else None
+        self._weights = self.z.sum(axis=0, keepdims=True) if term.is_by_occasion else self.z
+
+    def cell_sums(self, cells: Ints, count: int, left: Floats, rows: Ints | slice = _ALL) -> Floats:
+        """The sums of ``left[a] * z[b, rows]`` by cell, as (a, cells, effects)."""
+        weights = np.ascontiguousarray(self._weights[:, rows])
+        if self._only_effect is None:
+            return cell_sums(cells, count, left, weights)
+        size = len(self.z)
+        sums = cell_sums(cells * size + self._only_effect[rows], count * size, left, weights)
+        return sums.reshape(len(left), count, size)
+
+    def add_to_rows(
+        self, cells: Ints, values: Floats, out: Floats, rows: Ints | slice = _ALL
+    ) -> None:
+        """Add each row's z times its cell's ``values``, as (a, cells, effects), to ``out[a]``."""
+        weights = np.ascontiguousarray(self._weights[:, rows])
+        values = np.ascontiguousarray(values)
+        if self._only_effect is not None:
+            depth, count, size = values.shape
+            cells = cells * size + self._only_effect[rows]
+            values = values.reshape(depth, count * size, 1)
+        gather(cells, values, weights, out)
+
+
+class Crossing(NamedTuple):
+    """A slot of each of two terms, and the cell of their `Pair` that each row falls in."""
+
+    first: Loading
+    second: Loading
+    cells: Ints
+
+
+@dataclass(frozen=True)
+class Pair:
+    """The combinations of two terms' levels that occur, its cells. Each is a block of ``Z'WZ``.
+
+    For a term with itself, the first cells are those of each level with itself.
+    """
+
+    first: int
+    second: int
+    crossings: list[Crossing]
+    rows: Ints  # of each block, as (effects, cells, 1)
+    columns: Ints  # as (1, cells, effects)
+
+    @property
+    def n_cells(self) -> int:
+        return self.rows.shape[1]
+
+    @property
+    def copies(self) -> int:
+        """How often its blocks occur in a symmetric matrix."""
+        return 1 if self.first == self.second else 2
+
+
+def add_up(arrays: Sequence[Floats]) -> Floats:
+    """The sum, without a copy if there is only one."""
+    return reduce(np.add, arrays)
+
+
+class RandomDesign:
+    """The products with Z, and the blocks of ``Z' W Z`` for a diagonal W."""
+
+    def __init__(self, terms: Sequence[RandomTerm]) -> None:
+        self.terms = terms
+        self.loadings = [[Loading(term, slot) for slot in term.slots] for term in terms]
+        self._shapes = [(len(term.levels), len(term.effects)) for term in terms]
+        ends = np.cumsum([0, *(levels * effects for levels, effects in self._shapes)]).tolist()
+        #: Each term's part of a vector over all effects.
+        self.spans = [slice(start, stop) for start, stop in pairwise(ends)]
+        self.size: int = ends[-1]
+        self.pairs = [self._pair(s, t) for s in range(len(terms)) for t in range(s + 1)]
+
+    def places(self, term: int, levels: Ints) -> Ints:
+        """Where the effects of these levels are in a vector, as (levels, effects)."""
+        effects = self._shapes[term][1]
+        return self.spans[term].start + effects * levels[:, None] + np.arange(effects)
+
+    def _level_pairs(self, first: Loading, second: Loading) -> tuple[Ints, Ints]:
+        """The two levels of each item that a sum over cells runs over. Here items are rows."""
+        return first.codes, second.codes
+
+    def _pair(self, first: int, second: int) -> Pair:
+        count = self._shapes[second][0]
+        slots = [(a, b) for a in self.loadings[first] for b in self.loadings[second]]
+        level_pairs = [self._level_pairs(a, b) for a, b in slots]
+        if len(slots) == 1 and level_pairs[0][0] is level_pairs[0][1] and first == second:
+            cells = [level_pairs[0][0]]  # block diagonal, so the levels are the cells
+            levels = others = np.arange(count)
+        else:
+            diagonal = np.arange(count if first == second else 0) * (count + 1)
+            keys = [diagonal, *(a * count + b for a, b in level_pairs)]
+            codes, found = pd.factorize(np.concatenate(keys))
+            cells = np.split(codes, np.cumsum([part.size for part in keys[:-1]]))[1:]
+            levels, others = np.divmod(found, count)
+        return Pair(
+            first,
+            second,
+            [Crossing(a, b, own) for (a, b), own in zip(slots, cells, strict=True)],
+            rows=self.places(first, levels).T[:, :, None],
+            columns=self.places(second, others)[None],
+        )
+
+    def split(self, x: Floats) -> list[Floats]:
+        """Each term's part of a vector over all effects, as a view (..., levels, effects)."""
+        pairs = zip(self.spans, self._shapes, strict=True)
+        return [x[..., span].reshape(*x.shape[:-1], *shape) for span, shape in pairs]
+
+    def join(self, parts: Sequence[Floats], lead: tuple[int, ...]) -> Floats:
+        """The inverse of `split`, for leading dimensions ``lead``."""
+        out = np.empty((*lead, self.size))
+        for span, part in zip(self.spans, parts, strict=True):
+            out[..., span] = part.reshape(*lead, span.stop - span.start)
+        return out
+
+    def transform(self, x: Floats, matrices: Sequence[Floats]) -> Floats:
+        """Multiply each level's effects, as a row, by its term's matrix."""
+        pairs = zip(self.split(x), matrices, strict=True)
+        return self.join([np.dot(part.reshape(-1, len(m)), m) for part, m in pairs], x.shape[:-1])
+
+    def add_term_to_rows(self, term: int, effects: Floats, out: Floats) -> None:
+        """Add one term's ``Z b`` to ``out``, for a stack of (levels, effects) arrays."""
+        for loading in self.loadings[term]:
+            loading.add_to_rows(loading.codes, effects, out)
+
+    def add_to_rows(self, effects: Floats, out: Floats) -> None:
+        """Add ``Z b`` to ``out``."""
+        for term, part in enumerate(self.split(np.atleast_2d(effects))):
+            self.add_term_to_rows(term, part, np.atleast_2d(out))
+
+    def to_rows(self, effects: Floats, n_rows: int) -> Floats:
+        """``Z b``."""
+        out = np.zeros((*effects.shape[:-1], n_rows))
+        self.add_to_rows(effects, out)
+        return out
+
+    def to_effects(self, by_row: Floats) -> Floats:
+        """``Z' r``."""
+        left = np.atleast_2d(by_row)
+        parts = [
+            add_up([loading.cell_sums(loading.codes, n_levels, left) for loading in loadings])
+            for loadings, (n_levels, _) in zip(self.loadings, self._shapes, strict=True)
+        ]
+        return self.join(parts, by_row.shape[:-1])
+
+    def cross_products(self, weights: Floats) -> list[Floats]:
+        """The blocks of ``Z' W Z`` for each pair, as (effects, cells, effects)."""
+        return [
+            add_up(
+                [
+                    second.cell_sums(cells, pair.n_cells, first.z * weights)
+                    for first, second, cells in pair.crossings
+                ]
+            )
+            for pair in self.pairs
+        ]
+
+    def row_forms(self, blocks: Sequence[Floats], n_rows: int) -> Floats:
+        """The diagonal of ``Z S Z'``, for a symmetric S given by its blocks for each pair."""
+        total = np.zeros(n_rows)
+        for pair, own in zip(self.pairs, blocks, strict=True):
+            for first, second, cells in pair.crossings:
+                half = np.zeros(first.z.shape)
+                second.add_to_rows(cells, own, half)
+                total += pair.copies * np.einsum("an,an->n", half, first.z)
+        return total
