@@ -26,7 +26,7 @@ _MOST_PAIRS = 25 * 10**6
 
 
 def _is_sparsely_recorded(term: RandomTerm) -> bool:
-    """Whether a process in continuous time has so many effects that its rows are the cheaper form."""
+    """Whether a continuous process has so many effects that its rows are the cheaper form."""
     rows = term.codes.size
     effects = len(term.levels) * len(term.effects)
     is_dense = term.relationship is not None and not sparse.issparse(term.relationship.precision)
