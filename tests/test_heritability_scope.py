@@ -113,3 +113,19 @@ def test_each_trait_has_its_own_heritability(term):
     for ask in (res.ranking, res.gain):
         with pytest.raises(ValueError, match="at="):
             ask()
+
+
+@pytest.mark.parametrize(
+    ("term", "dispersion"),
+    [("(1|gen)", "~ env"), ("us(env|gen)", None), ("(0 + env|gen)", "~ C(env)")],
+)
+def test_levels_with_their_own_variances_label_the_ratios(trial, term, dispersion):
+    data = trial.rename(columns={"site": "env"})
+    res = LinearMixed(f"height ~ env + x + {term}", data, dispersion=dispersion).fit()
+    levels = ["south", "north"]
+    table = res.heritability(at={"env": levels}).to_frame()
+    pd.testing.assert_index_equal(table.index, pd.Index(levels, name="env"))
+    for level in levels:
+        assert_allclose(table.estimate[level], float(res.heritability(at={"env": level})))
+    own_labels = pd.DataFrame({"env": levels}, index=[7, 9])
+    assert list(res.heritability(at=own_labels).estimate.index) == [7, 9]

@@ -16,8 +16,12 @@ from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.convergence import infinite_coefficients
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.replicates import Refitter, bootstrap_limits, require_simulable
+from sm_combined.memory import require_memory
 from sm_combined.parallel import in_batches
 from sm_combined.results.text import Panel, Report, limit_headings, number
+
+# What is kept of a refit is a few small Python objects, which take about this much together.
+_BYTES_PER_REFIT = 500
 
 #: What to keep of a refit.
 Measure = Callable[[Fit, np.random.Generator], Any]
@@ -51,6 +55,7 @@ def replicate(
     """What is measured of each refit that converged, and why each other one did not."""
     if not (isinstance(nrep, int | np.integer) and nrep > 1):
         raise ValueError(f"nrep must be a whole number above 1, not {nrep!r}.")
+    require_memory(float(nrep) * _BYTES_PER_REFIT, f"Keeping {nrep:,} refits", "Lower nrep.")
     results._fit.require_maximum("bootstrap")
     require_simulable(results._fit)
     work = partial(_refits, results, measure, seed)

@@ -38,6 +38,21 @@ class Estimates(Conventions):
             self.remove_data()
         files.save(self, fname, self.model._inputs.get("eval_env", {}))
 
+    @classmethod
+    def load(cls, fname: Any) -> Any:
+        """Open a saved fit. As with any pickle, load only files that you trust.
+
+        Parameters
+        ----------
+        fname : str, Path or file
+            What `save` wrote.
+
+        Returns
+        -------
+        The results that were saved.
+        """
+        return files.load(fname)
+
     def _fixed(self, values: Floats) -> Any:
         names, values = self._fit.design.exog_names, values[: self.k_fe].copy()
         return pd.Series(values, index=names) if self.model._labelled else values

@@ -1,4 +1,4 @@
-"""Writing a fit to a file, so that a failure leaves the earlier file as it was."""
+"""Reading and writing the file of a fit. A failure leaves the earlier file as it was."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+from statsmodels.iolib.smpickle import load_pickle
 
 # Fixed, so that a later Python does not write what an earlier one cannot read.
 _PROTOCOL = 5
@@ -30,6 +32,17 @@ def save(results: Any, fname: Any, formula_names: Mapping[str, Any]) -> None:
         fname.write(content)
     else:
         _replace(Path(os.fsdecode(fname)), content)
+
+
+def load(fname: Any) -> Any:
+    """Unpickle from a path or an open file."""
+    try:
+        return load_pickle(fname)
+    except (pickle.UnpicklingError, EOFError) as error:
+        raise ValueError(
+            f"The file is incomplete, or is not a saved fit ({error}). A copy or a download may "
+            "have been cut short: copy it again, or fit and save the model again."
+        ) from error
 
 
 def _why_not(error: Exception, formula_names: Mapping[str, Any]) -> str:

@@ -24,7 +24,7 @@ from sm_combined.inference.infinite import infinite_part
 from sm_combined.results.bootstrap import Bootstrap
 from sm_combined.results.forecasts import Forecasts
 from sm_combined.results.ratio import Ratio
-from sm_combined.results.scope import by_level, fitted_scope, given_scope
+from sm_combined.results.scope import by_level, fitted_scope, given_scope, labelled_by_level
 
 
 class Genetics(Forecasts):
@@ -73,7 +73,8 @@ class Genetics(Forecasts):
                 trials=call["trials"],
                 with_fixed=not fit.family.is_linear,
             )
-            scope = given_scope(fit, terms, replace(needs, exog=by_level(fit, terms, call["at"])))
+            at = by_level(fit, terms, call["at"])
+            scope = labelled_by_level(fit, given_scope(fit, terms, replace(needs, exog=at)), at)
             if not fit.family.is_linear and (infinite_part(fit, scope.rows.exog) != 0).any():
                 raise NotEstimableError(f"There is no {name} at these rows. {fit.optimum.failure}")
         source = RatioEstimate(

@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 import numpy as np
 import pandas as pd
 from scipy import special
-from statsmodels.iolib.smpickle import load_pickle
 from statsmodels.iolib.summary2 import summary_params
 
 from sm_combined.design.design import Design, NewData
@@ -20,6 +19,7 @@ from sm_combined.estimation.fit import Fit, Reporting
 from sm_combined.estimation.plan import Request
 from sm_combined.inference.dropping import droppable
 from sm_combined.results import files
+from sm_combined.results.conventions import UnavailableError
 from sm_combined.results.prediction import on_all_rows
 from sm_combined.results.summary import coefficient_panel
 from sm_combined.results.tables import ratio_table, wald_table
@@ -76,6 +76,16 @@ class QuasiResults:
                 f"{name}() needs a likelihood, which a quasi fit has not. BinomialBetaNormal and "
                 "PoissonGammaNormal have one for overdispersed data."
             )
+        if name in ("score_obsv", "hessv", "covjac", "covjhj", "bsejac", "bsejhj"):
+            raise UnavailableError(
+                f"A quasi fit has no {name}. It has no likelihood to differentiate. Use "
+                "cov_params() and bse."
+            )
+        if name in ("bse_re", "cov_re", "random_effects", "random_effects_cov"):
+            raise UnavailableError(
+                f"A quasi fit has no {name}. It has no random terms. BinomialBetaNormal and "
+                "PoissonGammaNormal take them."
+            )
         return getattr(self._as_combined if name in _STATEMENTS else self.glm, name)
 
     def save(self, fname: Any, remove_data: bool = False) -> None:
@@ -105,7 +115,7 @@ class QuasiResults:
         -------
         QuasiResults
         """
-        return load_pickle(fname)
+        return files.load(fname)
 
     def remove_data(self) -> NoReturn:
         """Not available: the tests of terms and the predictions are computed from the data."""

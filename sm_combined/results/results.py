@@ -328,5 +328,10 @@ class CombinedResultsWrapper(LikelihoodResultsWrapper):
         """As `CombinedResults.save`. statsmodels' wrapper would empty the file before it failed."""
         self._results.save(fname, remove_data)
 
+    @classmethod
+    def load(cls, fname: Any) -> Any:
+        """As `CombinedResults.load`."""
+        return CombinedResults.load(fname)
+
 
 populate_wrapper(CombinedResultsWrapper, CombinedResults)

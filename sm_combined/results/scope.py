@@ -13,7 +13,7 @@ from sm_combined.arrays import Bools, Ints
 from sm_combined.design.columns import as_numbers, name_rows
 from sm_combined.design.conditions import cells_of, fitted_rows_under, unordered_factors
 from sm_combined.design.design import MissingArgumentError, NewData, Rows
-from sm_combined.design.formula_rows import FormulaEncoder
+from sm_combined.design.formula_rows import FormulaEncoder, variables_in
 from sm_combined.design.frame import as_frame, per_row
 from sm_combined.errors import DataError, FormulaError, listing
 from sm_combined.estimation.fit import Fit
@@ -68,6 +68,33 @@ def by_level(fit: Fit, terms: tuple[int, ...], at: Any) -> Any:
         return at
     levels = cells_of(fit.design, lacking, fit.ordinary_rows)[1].to_frame(index=False)
     return as_frame(at).merge(levels, how="cross").to_dict("list")
+
+
+def _factors_of_variances(fit: Fit) -> set[str]:
+    """The factors for each of whose levels a random term or the dispersion has a variance."""
+    design, encoder = fit.design, fit.design.encoder
+    if not isinstance(encoder, FormulaEncoder):
+        return set()
+    factors = {name for t in range(len(design.terms)) for name in unordered_factors(design, t)}
+    dispersion = design.submodels.get("dispersion")
+    if dispersion is not None and dispersion.levels is not None:
+        formula = encoder.source.formula.submodels["dispersion"]
+        factors.update(variables_in([formula], encoder.fitted.columns))
+    return factors
+
+
+def labelled_by_level(fit: Fit, scope: Scope, at: Any) -> Scope:
+    """The scope, with the levels as its labels if ``at`` is a dict of levels with own variances.
+
+    A table has labels of its own, and keeps them.
+    """
+    if not isinstance(at, Mapping):
+        return scope
+    conditions, factors = as_frame(at), _factors_of_variances(fit)
+    levels = conditions[[name for name in conditions if name in factors]]
+    if levels.empty or levels.duplicated().any():
+        return scope
+    return replace(scope, labels=levels.set_index(list(levels)).index)
 
 
 def _joined(parts: list[Rows]) -> Rows:
