@@ -18,6 +18,7 @@ from sm_combined.estimation.fit import Fit
 from sm_combined.inference.replicates import Refitter, bootstrap_limits, require_simulable
 from sm_combined.memory import require_memory
 from sm_combined.parallel import in_batches
+from sm_combined.results.context import HasContext
 from sm_combined.results.text import Panel, Report, limit_headings, number
 
 # What is kept of a refit is a few small Python objects, which take about this much together.
@@ -34,15 +35,17 @@ def whole_seed(seed: Any) -> int:
     return int(np.random.default_rng(seed).integers(2**63))
 
 
-def _refits(results: Any, measure: Measure, seed: int, numbers: Sequence[int]) -> list[Any]:
+def _refits(results: HasContext, measure: Measure, seed: int, numbers: Sequence[int]) -> list[Any]:
     """Each replicate has its own stream, so it does not matter who computes it."""
-    refit, found = Refitter(results._fit, results.model._problem), []
+    context = results._context
+    refit = Refitter(context.fit, context.model_problem)
+    found = []
     for replicate in numbers:
         rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(replicate,)))
         try:
             fit = refit(rng)
             # A level of zeros recurs in every draw, and leaves the other estimates finite.
-            is_alike = fit.is_usable and fit.n_finite == results._fit.n_finite
+            is_alike = fit.is_usable and fit.n_finite == context.fit.n_finite
             found.append(measure(fit, rng) if is_alike else fit.optimum.failure)
         except ValueError as error:  # the drawn data can be past a limit
             found.append(str(error))
@@ -50,14 +53,14 @@ def _refits(results: Any, measure: Measure, seed: int, numbers: Sequence[int]) -
 
 
 def replicate(
-    results: Any, measure: Measure, nrep: int, seed: int, n_jobs: int | None, progress: bool
+    results: HasContext, measure: Measure, nrep: int, seed: int, n_jobs: int | None, progress: bool
 ) -> tuple[dict[int, Any], pd.Series]:
     """What is measured of each refit that converged, and why each other one did not."""
     if not (isinstance(nrep, int | np.integer) and nrep > 1):
         raise ValueError(f"nrep must be a whole number above 1, not {nrep!r}.")
     require_memory(float(nrep) * _BYTES_PER_REFIT, f"Keeping {nrep:,} refits", "Lower nrep.")
-    results._fit.require_maximum("bootstrap")
-    require_simulable(results._fit)
+    results._context.fit.require_maximum("bootstrap")
+    require_simulable(results._context.fit)
     work = partial(_refits, results, measure, seed)
     found = dict(enumerate(in_batches(work, range(nrep), n_jobs, progress, "refits")))
     failures = {i: found.pop(i) for i in range(nrep) if isinstance(found[i], str)}
@@ -108,14 +111,16 @@ class Bootstrap:
 
     @classmethod
     def of(
-        cls, results: Any, nrep: int, seed: Any, n_jobs: int | None, progress: bool
+        cls, results: HasContext, nrep: int, seed: Any, n_jobs: int | None, progress: bool
     ) -> Bootstrap:
-        seed, names = whole_seed(seed), results._fit.coordinates.names
+        fit = results._context.fit
+        names = fit.coordinates.names
+        seed = whole_seed(seed)
         found, failures = replicate(results, _estimates, nrep, seed, n_jobs, progress)
         params, on_boundary = zip(*found.values(), strict=True)
         table = pd.DataFrame(np.array(params), list(found), names)
-        infinite = tuple(compress(names, infinite_coefficients(results._fit.problem)))
-        estimates = pd.Series(results._fit.params, names)
+        infinite = tuple(compress(names, infinite_coefficients(fit.problem)))
+        estimates = pd.Series(fit.params, names)
         return cls(estimates, table, failures, sum(on_boundary), seed, infinite)
 
     @property
@@ -155,8 +160,10 @@ class Bootstrap:
 
     def notes(self) -> list[str]:
         """Sentences on the refits that failed or ended on a boundary."""
-        kept = f"{self.n_boundary} are on a boundary, and are kept."
-        return [" ".join(failure_notes(self.failures, self.nrep) + [kept] * bool(self.n_boundary))]
+        sentences = failure_notes(self.failures, self.nrep)
+        if self.n_boundary:
+            sentences.append(f"{self.n_boundary} are on a boundary, and are kept.")
+        return [" ".join(sentences)]
 
     def summary(self, alpha: float = 0.05) -> Report:
         """The printed form, also as HTML and LaTeX.

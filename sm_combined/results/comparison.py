@@ -19,6 +19,8 @@ from sm_combined.estimation.plan import Integrator, Request
 from sm_combined.families.parameters import Role
 from sm_combined.inference.likelihood_ratio import restriction
 from sm_combined.inference.nested_tests import plain_test, restricted_test
+from sm_combined.results.base import CombinedResultsWrapper
+from sm_combined.results.context import Context
 from sm_combined.results.summary import integration_shortfall, method_name
 from sm_combined.results.tables import fit_statistics
 from sm_combined.results.text import Panel, Report, number, probability
@@ -97,9 +99,9 @@ class Comparison:
     """
 
     #: The REML fits that were redone by maximum likelihood, as they were given.
-    _restricted: dict[str, Any] = {}  # noqa: RUF012
+    _restricted: dict[str, CombinedResultsWrapper] = {}  # noqa: RUF012
 
-    def __init__(self, results: Mapping[str, Any]) -> None:
+    def __init__(self, results: Mapping[str, CombinedResultsWrapper]) -> None:
         self.results = dict(results)
         self._orders = {
             (a, b): _alignment(self._fits[a].design, self._fits[b].design, (a, b))
@@ -132,8 +134,8 @@ class Comparison:
                 self._redo(name, replace(fits[name].request, reml=False))
 
     def _redo(self, name: str, request: Request) -> None:
-        result = self.results[name]
-        self.results[name] = result.model._fit_quietly(request, result.use_t)
+        context = self.results[name]._context
+        self.results[name] = context.model._fit_quietly(request, context.use_t)
         self.refitted = list(dict.fromkeys([*self.refitted, name]))
 
     @property
@@ -166,7 +168,7 @@ class Comparison:
             test = plain_test(small, large, law)
             if alternative in self._restricted or large.plan.is_adjusted:
                 restricted = self._restricted.get(alternative, self.results[alternative])._fit
-                plain = self.results[null].model._problem
+                plain = self.results[null]._context.model_problem
                 test = restricted_test(small, restricted, plain, order, law, test.statistic)
             rows[f"{null} vs {alternative}"] = [null, alternative, *test]
         return pd.DataFrame(list(rows.values()), index=list(rows), columns=_TEST_COLUMNS)
@@ -291,14 +293,26 @@ def _has_trajectory(fit: Fit) -> bool:
 def _structure(fit: Fit) -> str:
     """Such as "SAD(1) + SAD(3) + noise", in the order of the formula."""
     parts = [t.axis.structure.label if t.axis else t.name for t in fit.design.terms]
-    return " + ".join(parts + ["noise"] * bool(fit.family.shape(Role.RESIDUAL))) or "none"
+    if fit.family.shape(Role.RESIDUAL):
+        parts.append("noise")
+    return " + ".join(parts) or "none"
 
 
-def _label(result: Any) -> str:
+def _label(result: CombinedResultsWrapper) -> str:
     fit = result._fit
     if fit.family.is_linear and _has_trajectory(fit):
         return _structure(fit)
     return fit.code if fit.plan.has_likelihood else f"{fit.code} {method_name(fit)}"
+
+
+def submodel_fits(context: Context) -> list[CombinedResultsWrapper]:
+    """A fit of each special case of the model, made as the model's own was."""
+    fit = context.fit
+    *special_cases, _ = context.model._submodels()  # the last is the model itself
+    return [
+        model._fit_quietly(fit.plan.request, context.use_t, fit.reporting)
+        for model in special_cases
+    ]
 
 
 def compare(*results: Any) -> Comparison:

@@ -11,6 +11,7 @@ import pandas as pd
 from sm_combined.inference.diagnostics import check_statistics
 from sm_combined.inference.replicates import require_simulable
 from sm_combined.results.bootstrap import failure_notes, replicate, whole_seed
+from sm_combined.results.context import HasContext
 from sm_combined.results.text import Panel, Report, number, probability
 
 _COLUMNS = ["observed", "lower", "upper", "p", "flagged"]
@@ -64,7 +65,13 @@ class Diagnostics:
 
     @classmethod
     def of(
-        cls, results: Any, nrep: int, seed: Any, alpha: float, n_jobs: int | None, progress: bool
+        cls,
+        results: HasContext,
+        nrep: int,
+        seed: Any,
+        alpha: float,
+        n_jobs: int | None,
+        progress: bool,
     ) -> Diagnostics:
         if (nrep + 1) * alpha < 2 - 1e-9:
             raise ValueError(
@@ -72,9 +79,10 @@ class Diagnostics:
                 f"{2 / alpha - 1:.0f}."
             )
         seed = whole_seed(seed)
-        results._fit.require_maximum("checks")
-        require_simulable(results._fit)
-        seen = check_statistics(results._fit, np.random.default_rng(seed))
+        fit = results._context.fit
+        fit.require_maximum("checks")
+        require_simulable(fit)
+        seen = check_statistics(fit, np.random.default_rng(seed))
         found, failures = replicate(results, check_statistics, nrep, seed, n_jobs, progress)
         rows = {}
         for name, pair in seen.items():

@@ -1,8 +1,9 @@
-"""Predictions, simulations and residuals of a fit."""
+"""From the arguments of ``predict()`` and ``simulate()`` to rows, and what a fit says of those."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,234 +13,170 @@ from sm_combined.arrays import Floats
 from sm_combined.design.design import NewData, Rows
 from sm_combined.design.from_arrays import matrix_rows
 from sm_combined.errors import NotEstimableError, choose
+from sm_combined.estimation.fit import Fit
 from sm_combined.families.parameters import Role
-from sm_combined.inference.diagnostics import quantile_residuals
 from sm_combined.inference.prediction import RowEstimate
-from sm_combined.inference.replicates import require_simulable, simulate
+from sm_combined.inference.replicates import simulate
 from sm_combined.results import prediction
-from sm_combined.results.means import Means
+from sm_combined.results.context import Context
 from sm_combined.results.prediction import EFFECTS, SUBMODELS, Prediction, Terms, on_all_rows
+from sm_combined.results.term_names import all_terms, term_positions
+from sm_combined.results.wald import pad_fixed_weights
+
+# For each choice of effects, how a simulation reads the groups of its rows.
+_GROUPS_IN_SIMULATION = {"population": "new", "conditional": "known", "typical": "ignored"}
 
 
-class Forecasts(Means):
-    """What a fit says of rows."""
+@dataclass(frozen=True)
+class GivenRows:
+    """The arguments that describe new rows. Without ``exog``, the rows are the fitted ones."""
+
+    exog: Any = None
+    transform: bool = True
+    offset: Any = None
+    exposure: Any = None
+    groups: Any = None
+    exog_re: Any = None
+    trials: Any = None
 
     @property
-    def fittedvalues(self) -> Floats:
-        """Each row's mean given its group's predicted effects, or without if there are none."""
-        return np.array(
-            self.predict(effects="population" if self._fit.negative_terms else "conditional")
-        )
+    def arrays(self) -> dict[str, Any]:
+        """Those that stand in for arrays that the model was given."""
+        return {
+            "offset": self.offset,
+            "exposure": self.exposure,
+            "groups": self.groups,
+            "exog_re": self.exog_re,
+        }
 
-    @property
-    def resid(self) -> Floats:
-        """The response less `fittedvalues`; NaN for a censored time."""
-        return self._fit.design.response.exact - self.fittedvalues
 
-    resid_response = resid
+def like_the_input(context: Context, values: pd.Series | pd.DataFrame, exog: Any = None) -> Any:
+    """The values, without their labels if the rows came without any."""
+    is_labelled = context.is_labelled if exog is None else not isinstance(exog, np.ndarray | list)
+    return values if is_labelled else values.to_numpy(copy=True)
 
-    @property
-    def resid_pearson(self) -> Floats:
-        """`resid` over each row's standard deviation, given the same effects."""
-        if self._fit.family.is_linear and not self._fit.family.shape(Role.RESIDUAL):
-            raise NotEstimableError("With residual=False the predicted effects leave no residuals.")
-        effects = "population" if self._fit.negative_terms else "conditional"
-        variances = np.asarray(self.predict(which="variance", effects=effects))
-        return self.resid / np.sqrt(np.where(np.isfinite(variances), variances, np.nan))
 
-    def quantile_residuals(self, nsim: int = 250, seed: Any = None) -> Any:
-        """Residuals that are standard normal if the model holds, whatever the family.
+def read_effects(fit: Fit, effects: str | Sequence[str]) -> Terms:
+    """What ``effects=`` says to do with each random term."""
+    if not isinstance(effects, str):
+        known = term_positions(fit, effects, "predicted effects")
+        return Terms(known, averaged=tuple(t for t in all_terms(fit) if t not in known))
+    choose("effects", effects, EFFECTS)
+    if effects == "conditional":
+        return Terms(known=all_terms(fit))
+    if effects == "population":
+        return Terms(averaged=all_terms(fit))
+    return Terms()
 
-        Each is the rank of its outcome among draws from what the other rows predict for it. Ties
-        and censoring are broken at random.
 
-        Parameters
-        ----------
-        nsim : int
-            The draws for each row. More of them resolve outliers better.
-        seed : int or numpy.random.Generator, optional
-            For reproducible residuals.
+def _submodels_needed(fit: Fit, which: str) -> tuple[str, ...]:
+    if which == "linear":
+        return ()
+    if which == "mean" and not fit.family.is_time:
+        return ("inflation",)  # only the mean of a time depends on the dispersion
+    return SUBMODELS
 
-        Returns
-        -------
-        Series or ndarray
-        """
-        require_simulable(self._fit)
-        values = quantile_residuals(self._fit, nsim, np.random.default_rng(seed))
-        return self._shaped(pd.Series(values, self._fit.design.index, name="residual"), None)
 
-    def _shaped(self, result: Any, exog: Any) -> Any:
-        labelled = self.model._labelled if exog is None else not isinstance(exog, np.ndarray | list)
-        return result if labelled else result.to_numpy(copy=True)
+def _encode(fit: Fit, given: GivenRows, which: str, terms: Terms) -> Rows:
+    """The rows, asking only for the columns that this prediction depends on."""
+    variances_matter = which == "variance" or not fit.family.is_linear
+    new = NewData(
+        given.exog,
+        given.arrays,
+        submodels=_submodels_needed(fit, which),
+        with_trials=which == "variance",
+        trials=given.trials,
+        groups="known" if terms.known else "ignored",
+        terms=terms.known,
+        with_random=bool(terms.known or (terms.averaged and variances_matter)),
+    )
+    if given.transform or given.exog is None:
+        return fit.design.rows(new)
+    return matrix_rows(fit.design, new)
 
-    def predict(
-        self,
-        exog: Any = None,
-        transform: bool = True,
-        *,
-        which: str = "mean",
-        effects: str | Sequence[str] = "conditional",
-        times: Any = None,
-        q: Any = None,
-        offset: Any = None,
-        exposure: Any = None,
-        groups: Any = None,
-        exog_re: Any = None,
-        trials: Any = None,
-    ) -> Any:
-        """Predict for the fitted rows or for new ones.
 
-        Parameters
-        ----------
-        exog : DataFrame, dict or array_like, optional
-            New rows: the formula's columns, or a matrix like the model's. Rows with missing values
-            get NaN.
-        transform : bool
-            False if ``exog`` is a design matrix although the model has a formula.
-        which : {"mean", "linear", "variance", "survival", "quantile"}
-            What to predict; "linear" is the predictor with its offset. The last two are for
-            times. A mean or variance that does not exist is infinite.
-        effects : {"conditional", "typical", "population"} or list of str
-            Put the normal effects at their predictions for each row's group, put them at zero, or
-            average over them. A list of terms puts those at their predictions, and
-            averages over the others. The gamma effect is always averaged over.
-        times, q : float or array_like, optional
-            The times of a survival curve; the shares of quantiles, by default the median.
-        offset, exposure, groups, exog_re : array_like, optional
-            For the new rows, if the model was given them as arrays.
-        trials : array_like, optional
-            For new rows of proportions that lack the response, where their variance matters.
+def predictions(
+    fit: Fit,
+    given: GivenRows,
+    which: str,
+    effects: str | Sequence[str],
+    times: Any = None,
+    q: Any = None,
+) -> pd.Series | pd.DataFrame:
+    """A value for each row, or a column of them for each of several times or shares."""
+    terms = read_effects(fit, effects)
+    rows = _encode(fit, given, which, terms)
+    label = effects if isinstance(effects, str) else "conditional"
+    return prediction.predict(fit, rows, which, terms, times, q, label)
 
-        Returns
-        -------
-        Series, DataFrame or ndarray
-            A value for each row, with a column for each of several times or shares.
-        """
-        arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
-        terms = self._effects(effects)
-        rows = self._rows(exog, transform, which, terms, arguments, trials)
-        label = effects if isinstance(effects, str) else "conditional"
-        return self._shaped(
-            prediction.predict(self._fit, rows, which, terms, times, q, label), exog
-        )
 
-    def get_prediction(
-        self,
-        exog: Any = None,
-        transform: bool = True,
-        *,
-        which: str = "mean",
-        effects: str | Sequence[str] = "conditional",
-        times: Any = None,
-        q: Any = None,
-        offset: Any = None,
-        exposure: Any = None,
-        groups: Any = None,
-        exog_re: Any = None,
-        trials: Any = None,
-    ) -> Prediction:
-        """Predictions with standard errors and limits, as SAS's PREDICT.
+def _df_of_rows(context: Context, values: RowEstimate) -> Floats:
+    n_rows = values.rows.offset.size
+    if not context.use_t:
+        return np.full(n_rows, np.inf)
+    if values.known and context.degrees.is_estimated:  # they rest on the residual variance
+        return np.full(n_rows, float(context.df_resid))
+    return context.degrees.of_rows(pad_fixed_weights(context.fit, values.rows.exog))
 
-        Parameters
-        ----------
-        exog, transform, which, effects, times, q, offset, exposure, groups, exog_re, trials
-            As in `predict`, with one time or share.
 
-        Returns
-        -------
-        Prediction
-            Its ``summary_frame()`` is the table. Errors cover all the parameters, and for
-            conditional predictions the effects too.
-        """
-        self._fit.require_maximum("standard errors of predictions")
-        arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
-        terms = self._effects(effects)
-        rows = self._rows(exog, transform, which, terms, arguments, trials)
-        estimate = prediction.row_estimate(self._fit, rows, which, terms, times, q)
-        return Prediction(estimate, which, self._df_of_rows(estimate))
+def predictions_with_errors(
+    context: Context,
+    given: GivenRows,
+    which: str,
+    effects: str | Sequence[str],
+    times: Any,
+    q: Any,
+) -> Prediction:
+    """Like `predictions`, for one time or share."""
+    fit = context.fit
+    fit.require_maximum("standard errors of predictions")
+    terms = read_effects(fit, effects)
+    rows = _encode(fit, given, which, terms)
+    values = prediction.row_estimate(fit, rows, which, terms, times, q)
+    return Prediction(values, which, _df_of_rows(context, values))
 
-    def _df_of_rows(self, values: RowEstimate) -> Floats:
-        count = values.rows.offset.size
-        if not self.use_t:
-            return np.full(count, np.inf)
-        if values.known and self._degrees.is_estimated:  # they rest on the residual variance
-            return np.full(count, float(self.df_resid))
-        return self._degrees.of_rows(self._padded(values.rows.exog))
 
-    def _effects(self, effects: str | Sequence[str]) -> Terms:
-        every = tuple(range(len(self._fit.design.terms)))
-        if isinstance(effects, str):
-            choose("effects", effects, EFFECTS)
-            return Terms(every * (effects == "conditional"), every * (effects == "population"))
-        known = self._terms(effects, "predicted effects")
-        return Terms(known, tuple(t for t in every if t not in known))
+def _of_fitted_rows(fit: Fit, which: str) -> Floats:
+    """Given the predicted effects, unless a negative variance means that there are none."""
+    effects = "population" if fit.negative_terms else "conditional"
+    return np.array(predictions(fit, GivenRows(), which, effects))
 
-    def _rows(
-        self, exog: Any, transform: bool, which: str, terms: Terms, arguments: Any, trials: Any
-    ) -> Rows:
-        needed: tuple[str, ...] = () if which == "linear" else SUBMODELS
-        if which == "mean" and not self._fit.family.is_time:
-            needed = ("inflation",)  # only the mean of a time depends on the dispersion
-        spreads_matter = which == "variance" or not self._fit.family.is_linear
-        new = NewData(
-            exog,
-            arguments,
-            submodels=needed,
-            with_trials=which == "variance",
-            trials=trials,
-            groups="known" if terms.known else "ignored",
-            terms=terms.known,
-            with_random=bool(terms.known or (terms.averaged and spreads_matter)),
-        )
-        design = self._fit.design
-        return design.rows(new) if transform or exog is None else matrix_rows(design, new)
 
-    def simulate(
-        self,
-        nsim: int | None = None,
-        seed: Any = None,
-        *,
-        exog: Any = None,
-        effects: str = "population",
-        offset: Any = None,
-        exposure: Any = None,
-        groups: Any = None,
-        exog_re: Any = None,
-        trials: Any = None,
-    ) -> Any:
-        """Draw new responses from the fitted model.
+def fitted_means(fit: Fit) -> Floats:
+    """The mean of each fitted row, as (rows,)."""
+    return _of_fitted_rows(fit, "mean")
 
-        Parameters
-        ----------
-        nsim : int, optional
-            How many sets to draw. The default is one, as a Series.
-        seed : int or numpy.random.Generator, optional
-            For reproducible draws.
-        exog, offset, exposure, groups, exog_re, trials : optional
-            New rows, as in `predict`. Their groups may be new too.
-        effects : {"population", "conditional", "typical"}
-            Draw new normal effects for each group, keep the predicted ones, or put them at zero.
 
-        Returns
-        -------
-        Series, DataFrame or ndarray
-            A column for each set. Proportions are given as successes. Times are not censored, and
-            exceed any delayed entry.
-        """
-        choose("effects", effects, EFFECTS)
-        if nsim is not None and not (isinstance(nsim, int | np.integer) and nsim > 0):
-            raise ValueError(f"nsim must be a positive whole number, not {nsim!r}.")
-        arguments = {"offset": offset, "exposure": exposure, "groups": groups, "exog_re": exog_re}
-        use = {"population": "new", "conditional": "known", "typical": "ignored"}[effects]
-        design = self._fit.design
-        rows = design.rows(
-            NewData(
-                exog, arguments, submodels=SUBMODELS, with_trials=True, trials=trials, groups=use
-            )
-        )
-        like = design.response if exog is None else None
-        draws = pd.DataFrame(
-            on_all_rows(rows, simulate(self._fit, rows, like, effects, nsim or 1, seed).T),
-            rows.index,
-        )
-        return self._shaped(draws if nsim else draws[0].rename(design.response_name), exog)
+def response_residuals(fit: Fit) -> Floats:
+    """The response less `fitted_means`; NaN where it is censored."""
+    return fit.design.response.exact - fitted_means(fit)
+
+
+def pearson_residuals(fit: Fit) -> Floats:
+    """`response_residuals` over their standard deviations; NaN where there is no variance."""
+    if fit.family.is_linear and not fit.family.shape(Role.RESIDUAL):
+        raise NotEstimableError("With residual=False the predicted effects leave no residuals.")
+    variances = _of_fitted_rows(fit, "variance")
+    return response_residuals(fit) / np.sqrt(np.where(np.isfinite(variances), variances, np.nan))
+
+
+def simulations(
+    fit: Fit, given: GivenRows, effects: str, nsim: int | None, seed: Any
+) -> pd.Series | pd.DataFrame:
+    """New responses, as (rows, nsim), or as one Series without ``nsim``."""
+    choose("effects", effects, EFFECTS)
+    if nsim is not None and not (isinstance(nsim, int | np.integer) and nsim > 0):
+        raise ValueError(f"nsim must be a positive whole number, not {nsim!r}.")
+    new = NewData(
+        given.exog,
+        given.arrays,
+        submodels=SUBMODELS,
+        with_trials=True,
+        trials=given.trials,
+        groups=_GROUPS_IN_SIMULATION[effects],
+    )
+    rows = fit.design.rows(new)
+    sampled_like = fit.design.response if given.exog is None else None
+    draws = simulate(fit, rows, sampled_like, effects, nsim or 1, seed)
+    table = pd.DataFrame(on_all_rows(rows, draws.T), rows.index)
+    return table if nsim else table[0].rename(fit.design.response_name)

@@ -20,6 +20,7 @@ from sm_combined.inference.limits import critical_value
 from sm_combined.inference.profile import Target, Walk, parameter_target
 from sm_combined.parallel import in_batches
 from sm_combined.plotting import axes, literal
+from sm_combined.results.context import HasContext
 
 _CURVE = np.arange(1, 9) * 0.375  # roots of the deviance at which a curve is traced
 
@@ -45,10 +46,12 @@ def _target(fit: Fit, label: str, function: Function, place: int) -> Target:
 
 
 def _walks(
-    results: Any, what: Any, roots: Sequence[float], tasks: Sequence[tuple[int, int]]
+    results: HasContext, what: Any, roots: Sequence[float], tasks: Sequence[tuple[int, int]]
 ) -> list[tuple[float, Floats]]:
     """For each function and side: the limit at the last root, and the stations on the way."""
-    own, by_ml, found = results._fit, None, []
+    own = results._context.fit
+    by_ml = None
+    found = []
     functions = _functions(own, what)
     for position, side in tasks:
         fit, function = own, functions[position][1]
@@ -58,7 +61,9 @@ def _walks(
             continue
         if fit.plan.is_reml and jacobian[:, fit.coordinates.fixed].any():
             request = replace(fit.request, reml=False)
-            fit = by_ml = by_ml or estimate(results.model._problem, request, own.params, MOST_STEPS)
+            if by_ml is None:
+                by_ml = estimate(results._context.model_problem, request, own.params, MOST_STEPS)
+            fit = by_ml
         walk = Walk(fit, _target(fit, *functions[position]), side)
         limits = [walk.reach(root, 2e-3 if len(roots) == 1 else 0.1) for root in roots]
         found.append((limits[-1], np.array([(s.value, side * s.root) for s in walk.stations])))
@@ -66,10 +71,10 @@ def _walks(
 
 
 def _run(
-    results: Any, what: Any, roots: Any, n_jobs: int | None, progress: bool
+    results: HasContext, what: Any, roots: Any, n_jobs: int | None, progress: bool
 ) -> tuple[list[str], list[Any]]:
-    results._fit.require_maximum("profile likelihood")
-    labels = [label for label, _, _ in _functions(results._fit, what)]
+    results._context.fit.require_maximum("profile likelihood")
+    labels = [label for label, _, _ in _functions(results._context.fit, what)]
     tasks = [(position, side) for position in range(len(labels)) for side in (-1, 1)]
     return labels, in_batches(
         partial(_walks, results, what, roots), tasks, n_jobs, progress, "profile"
@@ -77,7 +82,7 @@ def _run(
 
 
 def profile_limits(
-    results: Any, what: Any, alpha: float, n_jobs: int | None, progress: bool
+    results: HasContext, what: Any, alpha: float, n_jobs: int | None, progress: bool
 ) -> pd.DataFrame:
     """``lower, upper`` for each function, or for each parameter."""
     labels, found = _run(results, what, [float(critical_value(alpha, np.inf))], n_jobs, progress)
@@ -88,10 +93,13 @@ def profile_limits(
 class Profile:
     """Profile likelihoods, as ``profile()`` returns them. Each method computes what it needs."""
 
-    def __init__(self, results: Any, what: Any, n_jobs: int | None, progress: bool) -> None:
-        self._results, self._what, self._options = results, what, (n_jobs, progress)
-        results._fit.require_maximum("profile likelihood")
-        self._labels = [label for label, _, _ in _functions(results._fit, what)]
+    def __init__(self, results: HasContext, what: Any, n_jobs: int | None, progress: bool) -> None:
+        # Files of format 1 hold these attributes by name.
+        self._results = results
+        self._what = what
+        self._options = (n_jobs, progress)
+        results._context.fit.require_maximum("profile likelihood")
+        self._labels = [label for label, _, _ in _functions(results._context.fit, what)]
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """The values that a likelihood-ratio test on one degree of freedom does not reject.

@@ -3,45 +3,70 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from functools import cached_property
-from typing import Any, NoReturn
+from functools import cached_property, partial
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import pandas as pd
-from scipy import special
 from statsmodels.iolib.summary2 import summary_params
 
-from sm_combined.design.design import Design, NewData
-from sm_combined.design.formula import factors_of
+from sm_combined.arrays import Ints
+from sm_combined.design.design import NewData
 from sm_combined.errors import NotEstimableError, choose
 from sm_combined.estimation.estimate import MOST_STEPS, estimate
 from sm_combined.estimation.fit import Fit, Reporting
 from sm_combined.estimation.plan import Request
-from sm_combined.inference.dropping import droppable
+from sm_combined.estimation.problem import Problem
 from sm_combined.results import files
-from sm_combined.results.conventions import UnavailableError
+from sm_combined.results.capabilities.glm import GLMMembers
+from sm_combined.results.capabilities.means import Means
+from sm_combined.results.capabilities.statements import Statements
+from sm_combined.results.context import Context, FittedModel
+from sm_combined.results.deviance import (
+    Deviances,
+    deletion_tests,
+    goodness_of_fit,
+    sequential_tests,
+)
 from sm_combined.results.prediction import on_all_rows
 from sm_combined.results.summary import coefficient_panel
 from sm_combined.results.tables import ratio_table, wald_table
 from sm_combined.results.text import FrameReport, Panel, Report, number, probability
+from sm_combined.results.unavailable import Unavailable
 
-# The GLM has a matrix and no formula, so its own tests of terms would be of single columns.
-_STATEMENTS = (
-    "estimate",
-    "contrast",
-    "type3",
-    "lsmeans",
-    "pairwise",
-    "wald_test_terms",
-    "t_test_pairwise",
+_NO_LIKELIHOOD = (
+    "It needs a likelihood, which BinomialBetaNormal and PoissonGammaNormal have "
+    "for overdispersed data."
 )
+_NO_SCORES = "It has no likelihood to differentiate. Use cov_params() and bse."
+_NO_RANDOM_TERMS = "It has no random terms. BinomialBetaNormal and PoissonGammaNormal take them."
+_unavailable = partial(Unavailable, owner="A quasi fit")
 
 
-class QuasiResults:
+class QuasiModel(Protocol):
+    """What quasi results need of their model, whose class lies in a layer above."""
+
+    @property
+    def _model(self) -> FittedModel:
+        """The model of the same rows without overdispersion, which holds the design."""
+
+    def _deviance(self, columns: Ints) -> float: ...
+
+
+def _as_fit(problem: Problem, glm: Any) -> Fit:
+    """The GLM's estimates, covariance and degrees of freedom, in the form that statements read."""
+    optimum = estimate(problem, Request(), glm.params.to_numpy(), MOST_STEPS).optimum
+    unwhiten = np.linalg.inv(problem.coordinates.whiten)
+    covariance = unwhiten @ glm.cov_params().to_numpy() @ unwhiten.T
+    fit = Fit.of(problem, replace(optimum, covariance=covariance))
+    return replace(fit, reporting=Reporting(float(glm.df_resid) or None))
+
+
+class QuasiResults(Statements, Means, GLMMembers):
     """What ``QuasiGLM.fit()`` returns.
 
     ``estimate``, ``contrast``, ``type3``, ``lsmeans`` and ``pairwise`` are those of
-    `CombinedResults`. Any other attribute is that of ``glm``.
+    `CombinedResults`. It also has every attribute of ``glm``.
 
     Attributes
     ----------
@@ -59,34 +84,24 @@ class QuasiResults:
         ``pseudo_rsquared()`` and the other figures that need a likelihood.
     """
 
-    def __init__(self, source: Any, glm: Any, scale: str | float, failure: str | None) -> None:
+    def __init__(
+        self, source: QuasiModel, glm: Any, scale: str | float, failure: str | None
+    ) -> None:
+        self.glm = glm
         self.failure = failure or (None if glm.converged else "The iteration did not settle.")
         self.converged = self.failure is None
-        self.glm, self._source, self._scale = glm, source, scale
-        self._design: Design = source._problem.design
-        self._kind, self._refit = "fixed" if scale == 1 else str(scale), source._deviance
-        df = glm.df_resid or np.nan
-        self.pearson_dispersion, self.deviance_dispersion = glm.pearson_chi2 / df, glm.deviance / df
+        df_resid = glm.df_resid or np.nan
+        self.pearson_dispersion = glm.pearson_chi2 / df_resid
+        self.deviance_dispersion = glm.deviance / df_resid
+        self._source: Any = source  # saving needs the model under its own class
+        self._scale = scale
+        self._design = source._model._problem.design
+        self._deviances = Deviances(self._design, glm, source._deviance, is_scale_fixed=scale == 1)
 
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("_") or name == "glm":
-            raise AttributeError(name)
-        if name in ("covtest", "profile", "fit_statistics", "bootstrap", "diagnose"):
-            raise AttributeError(
-                f"{name}() needs a likelihood, which a quasi fit has not. BinomialBetaNormal and "
-                "PoissonGammaNormal have one for overdispersed data."
-            )
-        if name in ("score_obsv", "hessv", "covjac", "covjhj", "bsejac", "bsejhj"):
-            raise UnavailableError(
-                f"A quasi fit has no {name}. It has no likelihood to differentiate. Use "
-                "cov_params() and bse."
-            )
-        if name in ("bse_re", "cov_re", "random_effects", "random_effects_cov"):
-            raise UnavailableError(
-                f"A quasi fit has no {name}. It has no random terms. BinomialBetaNormal and "
-                "PoissonGammaNormal take them."
-            )
-        return getattr(self._as_combined if name in _STATEMENTS else self.glm, name)
+    @cached_property
+    def _context(self) -> Context:
+        model = self._source._model
+        return Context(model, _as_fit(model._problem, self.glm), self.glm.use_t)
 
     def save(self, fname: Any, remove_data: bool = False) -> None:
         """Pickle the fit with its data. If that fails, an earlier file is left as it was.
@@ -168,23 +183,7 @@ class QuasiResults:
         NotEstimableError
             If most expected counts are below 2, as with 0/1 data, where that law does not hold.
         """
-        mean, trials = self.glm.mu, self._design.response.trials
-        expected = mean if trials is None else trials * np.minimum(mean, 1 - mean)
-        if not self.glm.df_resid or np.median(expected) < 2:
-            raise NotEstimableError(
-                "The deviance is no test of fit here: the expected counts are too small, or no "
-                "degrees of freedom are left."
-            )
-        return float(special.chdtrc(self.glm.df_resid, self.glm.deviance))
-
-    def _tests(self, table: pd.DataFrame, change: pd.Series, divisor: str) -> pd.DataFrame:
-        if self._kind == "fixed":
-            return table.assign(statistic=change, p=special.chdtrc(table["df"], change))
-        statistic = change / table["df"] / getattr(self, divisor)
-        table = table.assign(
-            F=statistic, p=special.fdtrc(table["df"], self.glm.df_resid, statistic)
-        )
-        return table.rename_axis(columns=f"F on the {divisor.replace('_', ' ')}")
+        return goodness_of_fit(self._deviances)
 
     def deviance_table(self) -> pd.DataFrame:
         """The analysis of deviance, adding the terms in order, main effects first.
@@ -195,18 +194,7 @@ class QuasiResults:
             ``df, deviance, df_resid, resid_deviance``, then ``F`` and ``p``. As in R's ``anova``, F
             is over the Pearson dispersion. With the scale fixed, it is a chi-square ``statistic``.
         """
-        design, rows = self._design, {}
-        ordered = sorted(design.fixed_terms, key=lambda name: len(factors_of(name)))
-        terms = {n: design.fixed_terms[n] for n in ordered if design.encoder.variables(n)}
-        kept = np.ones(len(design.exog_names), bool)
-        for at in terms.values():
-            kept[at] = False
-        for name, at in {"<null>": slice(0), **terms}.items():
-            kept[at] = True
-            rows[name] = len(design.index) - kept.sum(), self._refit(np.flatnonzero(kept))
-        table = pd.DataFrame(rows, index=["df_resid", "resid_deviance"]).T
-        table = pd.concat([-table.diff().set_axis(["df", "deviance"], axis=1), table], axis=1)
-        return self._tests(table, table["deviance"].clip(0), "pearson_dispersion")
+        return sequential_tests(self._deviances, self.pearson_dispersion)
 
     def drop1(self) -> pd.DataFrame:
         """Refit without each term that no higher-order term contains.
@@ -218,13 +206,7 @@ class QuasiResults:
             F is over the deviance dispersion. With the scale fixed, it is a chi-square
             ``statistic``.
         """
-        rows, width = {"<none>": (np.nan, self.glm.deviance)}, len(self._design.exog_names)
-        rows |= {
-            n: (width - kept.size, self._refit(kept)) for n, kept in droppable(self._design).items()
-        }
-        table = pd.DataFrame(rows, index=["df", "deviance"]).T
-        change = (table["deviance"] - self.glm.deviance).clip(0).where(table["df"].notna())
-        return self._tests(table, change, "deviance_dispersion")
+        return deletion_tests(self._deviances, self.deviance_dispersion)
 
     def predict(
         self, exog: Any = None, *, which: str = "mean", offset: Any = None, exposure: Any = None
@@ -263,21 +245,12 @@ class QuasiResults:
             Its ``summary_frame()`` is the table.
         """
         rows = self._design.rows(NewData(exog, {"offset": offset, "exposure": exposure}))
-        matrix, offsets = on_all_rows(rows, rows.exog), on_all_rows(rows, rows.offset)
         return self.glm.get_prediction(
-            matrix, offset=offsets, transform=False, row_labels=rows.index
+            on_all_rows(rows, rows.exog),
+            offset=on_all_rows(rows, rows.offset),
+            transform=False,
+            row_labels=rows.index,
         )
-
-    @cached_property
-    def _as_combined(self) -> Any:
-        """The same estimates and covariance as a fit of ours, whose statements then apply."""
-        model, glm = self._source._model, self.glm
-        problem = model._problem
-        optimum = estimate(problem, Request(), glm.params.to_numpy(), MOST_STEPS).optimum
-        unwhiten = np.linalg.inv(problem.coordinates.whiten)
-        optimum = replace(optimum, covariance=unwhiten @ glm.cov_params().to_numpy() @ unwhiten.T)
-        fit = replace(Fit.of(problem, optimum), reporting=Reporting(float(glm.df_resid) or None))
-        return model._results(fit, glm.use_t)
 
     def summary(
         self,
@@ -302,24 +275,26 @@ class QuasiResults:
         -------
         statsmodels.iolib.summary.Summary
         """
-        glm, design, is_fixed = self.glm, self._design, self._kind == "fixed"
+        glm = self.glm
+        design = self._design
+        is_scale_fixed = self._deviances.is_scale_fixed
         response = yname or design.response_name
+        scale = "fixed" if is_scale_fixed else str(self._scale)
         rows = [
             ["Dep. Variable:", response, " No. Observations:", str(len(design.index))],
             ["Link:", type(glm.family.link).__name__, " Obs. not used:", str(design.n_dropped)],
             ["Deviance:", number(glm.deviance), " Df Residuals:", f"{glm.df_resid:.0f}"],
-            ["Pearson dispersion:", number(self.pearson_dispersion), " Scale:", self._kind],
-            ["Deviance dispersion:", number(self.deviance_dispersion), " AIC:", number(self.aic)],
+            ["Pearson dispersion:", number(self.pearson_dispersion), " Scale:", scale],
+            ["Deviance dispersion:", number(self.deviance_dispersion), " AIC:", number(glm.aic)],
         ]
         try:
-            notes = [
-                "The deviance tests a dispersion of 1 with p = "
-                f"{probability(self.goodness_of_fit())}."
-            ]
+            p = probability(self.goodness_of_fit())
+            notes = [f"The deviance tests a dispersion of 1 with p = {p}."]
         except NotEstimableError as reason:
             notes = [str(reason)]
-        notes += [f"Not converged. {self.failure}"] * (not self.converged)
-        prefix = "" if is_fixed else "Quasi-"
+        if not self.converged:
+            notes.append(f"Not converged. {self.failure}")
+        prefix = "" if is_scale_fixed else "Quasi-"
         title = title or f"{prefix}{type(glm.family).__name__} Model Results"
         fixed = self.fixed_effects(alpha)
         if xname is not None:
@@ -349,3 +324,21 @@ class QuasiResults:
         if xname is not None:
             table = table.set_axis(xname)
         return FrameReport(self.summary(alpha, yname=yname, xname=xname, title=title), table)
+
+    # Of CombinedResults.
+    bootstrap = _unavailable(_NO_LIKELIHOOD)
+    covtest = _unavailable(_NO_LIKELIHOOD)
+    diagnose = _unavailable(_NO_LIKELIHOOD)
+    fit_statistics = _unavailable(_NO_LIKELIHOOD)
+    profile = _unavailable(_NO_LIKELIHOOD)
+    bsejac = _unavailable(_NO_SCORES)
+    bsejhj = _unavailable(_NO_SCORES)
+    covjac = _unavailable(_NO_SCORES)
+    covjhj = _unavailable(_NO_SCORES)
+    hessv = _unavailable(_NO_SCORES)
+    score_obsv = _unavailable(_NO_SCORES)
+    blups = _unavailable(_NO_RANDOM_TERMS)
+    bse_re = _unavailable(_NO_RANDOM_TERMS)
+    cov_re = _unavailable(_NO_RANDOM_TERMS)
+    random_effects = _unavailable(_NO_RANDOM_TERMS)
+    random_effects_cov = _unavailable(_NO_RANDOM_TERMS)

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats
+from sm_combined.design.design import Rows
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.inference.heritability import RatioEstimate
 from sm_combined.results.bootstrap import Bootstrap
@@ -50,11 +51,15 @@ class Ratio:
         self.ci = ci if isinstance(ci, str) else "bootstrap"
         self.bootstrap = None if isinstance(ci, str) else ci
         # Both are None for the one mean over the fitted rows.
-        self._labels, self._row_names = labels, row_names
+        self._labels = labels
+        self._row_names = row_names
         self._limits = cache(self._limits_at)
-        self.name, self.definition = name, source.definition
+        self.name = name
+        self.definition = source.definition
         self.term = " + ".join(source.fit.design.terms[t].name for t in source.terms)
-        self._source, self._recipe = source, recipe
+        self._source = source
+        # The results and the arguments that gave the ratio, which are what a file holds of it.
+        self._recipe = recipe
         self._estimate = source.estimate  # now, so that a ratio that does not exist raises
         limit = 1 + 1e-9 if source.definition == "observed" else np.inf
         if not (abs(self._estimate) <= limit).all():
@@ -63,13 +68,17 @@ class Ratio:
                 "components leave too little variance. Ask for a smaller mean with at=."
             )
 
-    def _like(self, **changes: Any) -> Ratio:
-        """Another ratio of the same fit, with limits of the same kind."""
-        source = replace(self._source, **changes)
-        labels, names = self._labels, self._row_names
-        if "rows" in changes:
-            labels, names = source.rows.index, None
-        return Ratio(self.name, source, self.bootstrap or self.ci, None, labels, names)
+    def _at_rows(self, rows: Rows) -> Ratio:
+        """The same ratio at each of these rows, with limits of the same kind."""
+        source = replace(self._source, rows=rows, averaged=False, cells=None)
+        return Ratio(self.name, source, self.bootstrap or self.ci, labels=rows.index)
+
+    def _by_definition(self, definition: str) -> Ratio:
+        """Another definition at the same rows, to print beside this one."""
+        source = replace(self._source, definition=definition)
+        # The heritability of means is an aside here, and gets the cheap limits.
+        ci = "delta" if definition == "mean" else self.bootstrap or self.ci
+        return Ratio(self.name, source, ci, labels=self._labels, row_names=self._row_names)
 
     @cached_property
     def _refits(self) -> Floats:
@@ -170,11 +179,7 @@ class Ratio:
         shown = [self]
         for definition in others:
             with suppress(NotEstimableError):
-                # The heritability of means is an aside here, and gets the cheap limits.
-                ratio = self._like(definition=definition)
-                ratio.ci = "delta" if definition == "mean" else ratio.ci
-                ratio.bootstrap = None if definition == "mean" else ratio.bootstrap
-                shown.append(ratio)
+                shown.append(self._by_definition(definition))
         rows = []
         for ratio in shown:
             stub = ratio.definition

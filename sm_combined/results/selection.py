@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sm_combined.arrays import Floats
+from sm_combined.arrays import Floats, Ints
 from sm_combined.design.columns import as_labels
 from sm_combined.design.conditions import implied_by, unordered_factors
-from sm_combined.design.design import NewData
+from sm_combined.design.design import Design, NewData
 from sm_combined.design.formula_rows import FormulaEncoder
 from sm_combined.design.frame import as_frame
+from sm_combined.design.terms import RandomTerm
 from sm_combined.errors import DataError, NotEstimableError, choose, listing
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.diagnostics import normal_scores
@@ -28,9 +29,11 @@ from sm_combined.inference.genotypes import (
 )
 from sm_combined.inference.heritability import genetic_terms
 from sm_combined.labels import match_labels, plain_label
-from sm_combined.results.genetics import Genetics
+from sm_combined.results.context import Context
 from sm_combined.results.prediction import Prediction, Terms, row_estimate
 from sm_combined.results.scope import Scope, given_scope
+from sm_combined.results.term_names import all_terms, term_position
+from sm_combined.results.wald import pad_fixed_weights
 
 
 def _require_levels_named(fit: Fit, position: int, at: Any) -> None:
@@ -48,182 +51,146 @@ def _require_levels_named(fit: Fit, position: int, at: Any) -> None:
         )
 
 
-class Selection(Genetics):
-    """What a breeder selects on."""
+def _with_implied_factors(design: Design, at: Any) -> Any:
+    """``at`` with the factors that its own are nested in, as a site brings its zone."""
+    if not isinstance(at, Mapping) or not len(as_frame(at)):
+        return at
+    conditions = [implied_by(design, row) for row in as_frame(at).to_dict("records")]
+    return pd.DataFrame(conditions).to_dict("list")
 
-    def _genotypes(self, term: str | None, at: Any, which: str, times: Any, q: Any) -> Genotypes:
-        """Each level's value, with its own effect known and those of other terms averaged over."""
-        choose("which", which, ("mean", "linear", "survival", "quantile"))
-        fit, design = self._fit, self._fit.design
-        if term is None and len(design.terms) > 1:
-            position = genetic_terms(fit, "ranking(")[0]
-        else:
-            position = self._term(term, "ranking")
-        fit.require_maximum("ranking")
-        has_formula = isinstance(design.encoder, FormulaEncoder)
+
+def genotype_values(
+    fit: Fit, term: str | None, at: Any, which: str, times: Any = None, q: Any = None
+) -> Genotypes:
+    """Each level's value, with its own effect known and those of other terms averaged over."""
+    choose("which", which, ("mean", "linear", "survival", "quantile"))
+    design = fit.design
+    if term is None and len(design.terms) > 1:
+        position = genetic_terms(fit, "ranking(")[0]
+    else:
+        position = term_position(fit, term, "ranking")
+    fit.require_maximum("ranking")
+    has_formula = isinstance(design.encoder, FormulaEncoder)
+    if has_formula:
+        _require_levels_named(fit, position, at)
+        at = _with_implied_factors(design, at)
+
+    named_interactions: tuple[Interaction, ...] = ()
+    if at is None:
+        scope = Scope(design.own_rows(), averaged=True, fitted=np.arange(len(design.index)))
+    else:
+        scope = given_scope(fit, (), NewData(at))
         if has_formula:
-            _require_levels_named(fit, position, at)
-        scope = Scope(design.own_rows(), True, fitted=np.arange(self.nobs))
-        shared: tuple[Interaction, ...] = ()
-        if has_formula and isinstance(at, Mapping) and len(as_frame(at)):
-            conditions = [implied_by(design, row) for row in as_frame(at).to_dict("records")]
-            at = pd.DataFrame(conditions).to_dict("list")
-        if at is not None:
-            scope = given_scope(fit, (), NewData(at))
-            if has_formula:
-                shared = interactions(design, position, as_frame(at).to_dict("records"))
-        rows = rows_by_level(fit, position, scope.rows, scope.fitted, scope.cells)
-        known = (position, *(part.position for part in shared))
-        averaged = tuple(t for t in range(len(design.terms)) if t not in known)
-        plain = row_estimate(fit, rows, which, Terms((position,), averaged), times, q)
-        values = Genotypes(fit, rows, plain.quantity, (position,), averaged, shared)
-        if np.isinf(values.estimate).any():
-            raise NotEstimableError(
-                "The time has no finite mean. Pass which='quantile' for medians."
-            )
-        return values
+            named_interactions = interactions(design, position, as_frame(at).to_dict("records"))
+    rows = rows_by_level(fit, position, scope.rows, scope.fitted, scope.cells)
+    known = (position, *(interaction.position for interaction in named_interactions))
+    averaged = tuple(t for t in all_terms(fit) if t not in known)
+    quantity = row_estimate(fit, rows, which, Terms((position,), averaged), times, q).quantity
+    genotypes = Genotypes(fit, rows, quantity, (position,), averaged, named_interactions)
+    if np.isinf(genotypes.estimate).any():
+        raise NotEstimableError("The time has no finite mean. Pass which='quantile' for medians.")
+    return genotypes
 
-    def _merit(self, values: Genotypes, best: str, which: str) -> Floats:
-        """The predictors, with the sign that makes the best one largest."""
-        choose("best", best, ("high", "low"))
-        falls = self._fit.family.is_time and which != "linear"
-        return values.values * (1 if falls == (best == "low") else -1)
 
-    def ranking(
-        self,
-        term: str | None = None,
-        best: str = "high",
-        *,
-        at: Any = None,
-        which: str = "mean",
-        times: float | None = None,
-        q: float | None = None,
-        alpha: float = 0.05,
-    ) -> pd.DataFrame:
-        """Each genotype's prediction on the scale of the trait, with limits, the best first.
+def _merit(genotypes: Genotypes, best: str, which: str) -> Floats:
+    """The predictors, as (levels,), with the sign that makes the best one largest."""
+    choose("best", best, ("high", "low"))
+    trait_falls_with_predictor = genotypes.fit.family.is_time and which != "linear"
+    wants_large_predictor = trait_falls_with_predictor == (best == "low")
+    return genotypes.values if wants_large_predictor else -genotypes.values
 
-        Parameters
-        ----------
-        term : str, optional
-            The genetic term. The effects of other terms are averaged over.
-        best : {"high", "low"}
-            Whether a large or a small value of the trait is wanted.
-        at : DataFrame or dict, optional
-            The conditions at which to predict, averaged if there are several. Variables that are
-            not named are at the average of the fitted rows. Naming an environment adds the
-            genotype's interaction with it. A term such as ``us(trait|g)`` needs its factor named.
-        which, times, q : optional
-            As in `predict`: for times, a quantile or the survival at a time can replace the mean.
-        alpha : float
-            The test level of the limits.
 
-        Returns
-        -------
-        DataFrame
-            By level: ``rank``, ``estimate, se, lower, upper``, the ``blup`` on the scale of the
-            predictor with its ``reliability``, and the number of ``records``. A check that has a
-            fixed effect is ranked with that, and has no reliability.
-        """
-        values = self._genotypes(term, at, which, times, q)
-        merit = self._merit(values, best, which)
-        df = np.full(merit.size, np.inf)
-        if self.use_t:
-            df = values.df(self._degrees.of_rows(self._padded(values.rows.exog)))
-        found = Prediction(values, which, df)
-        lower, upper = found.conf_int(alpha=alpha).T
-        errors = values.on_link_scale(with_fixed=False).se(self._fit.covariance_given_variances)
-        has_effect = values.rows.designs[values.known[0]].any(axis=1)
-        columns = {
-            "rank": pd.Series(-merit).rank(method="min").to_numpy(int),
-            "estimate": found.predicted,
-            "se": found.se,
-            "lower": lower,
-            "upper": upper,
-            "blup": values.effects,
-            "reliability": np.where(
-                has_effect, reliability(errors**2, values.prior_variances), np.nan
-            ),
-            "records": values.term.sizes,
-        }
-        table = pd.DataFrame(columns, values.rows.index)
-        return table.iloc[np.argsort(-merit, kind="stable")]
+def ranking_table(
+    context: Context, genotypes: Genotypes, best: str, which: str, alpha: float
+) -> pd.DataFrame:
+    """A row for each genotype, the best first."""
+    fit = context.fit
+    merit = _merit(genotypes, best, which)
+    df = np.full(merit.size, np.inf)
+    if context.use_t:
+        df = genotypes.df(context.degrees.of_rows(pad_fixed_weights(fit, genotypes.rows.exog)))
+    predicted = Prediction(genotypes, which, df)
+    lower, upper = predicted.conf_int(alpha=alpha).T
+    blup_se = genotypes.on_link_scale(with_fixed=False).se(fit.covariance_given_variances)
+    reliabilities = reliability(blup_se**2, genotypes.prior_variances)
+    has_effect = genotypes.rows.designs[genotypes.known[0]].any(axis=1)
+    columns = {
+        "rank": pd.Series(-merit).rank(method="min").to_numpy(int),
+        "estimate": predicted.predicted,
+        "se": predicted.se,
+        "lower": lower,
+        "upper": upper,
+        "blup": genotypes.effects,
+        "reliability": np.where(has_effect, reliabilities, np.nan),
+        "records": genotypes.term.sizes,
+    }
+    table = pd.DataFrame(columns, genotypes.rows.index)
+    return table.iloc[np.argsort(-merit, kind="stable")]
 
-    def gain(
-        self,
-        fraction: float = 0.1,
-        term: str | None = None,
-        best: str = "high",
-        *,
-        among: Sequence[Any] | None = None,
-        at: Any = None,
-        which: str = "mean",
-        times: float | None = None,
-        q: float | None = None,
-    ) -> pd.Series:
-        """The expected gain from keeping the best of the genotypes, as `ranking` orders them.
 
-        It is the gain in the term's own effects: in clones or lines, their value; in sires, that of
-        their progeny.
-
-        Parameters
-        ----------
-        fraction : float
-            The share to keep. At least one is kept.
-        term, best, at, which, times, q : optional
-            As in `ranking`.
-        among : list, optional
-            The candidates. The default is every level with a record and a random effect.
-
-        Returns
-        -------
-        Series
-            The numbers of ``candidates`` and ``selected``; on the scale of the trait,
-            ``mean_candidates``, ``mean_selected``, the ``gain`` and the ``relative_gain`` (NaN
-            unless the trait is positive); on that of the predictor, ``gain_link``; and
-            ``intensity``, ``accuracy`` and ``breeders_equation``, the ``gain_link`` to expect of
-            another trial like this one.
-        """
-        if not 0 < fraction <= 1:
-            raise ValueError(
-                f"fraction is the share to keep, such as 0.1, and cannot be {fraction}."
-            )
-        values = self._genotypes(term, at, which, times, q)
-        random = values.term
-        if among is None:
-            pool = np.flatnonzero(random.informative)
-        else:
-            pool = match_labels(list(among), random.levels)
-        if among is not None and ((pool < 0).any() or not pool.size):
-            unknown = (label for label, place in zip(among, pool, strict=True) if place < 0)
-            raise DataError(
-                f"among= must list levels of {random.name!r}, not {listing(unknown) or 'none'}."
-            )
-        pool, merit = np.unique(pool), self._merit(values, best, which)
-        count = max(int(fraction * pool.size + 0.5), 1)
-        kept = pool[np.argsort(-merit[pool], kind="stable")[:count]]
-        # An effect is not known, so the trait is averaged over what it may be.
-        spread = values.conditional_variances
-        means = replace(
-            values, quantity=lambda eta, s, shapes: values.quantity(eta, s + spread, shapes)
-        ).estimate
-        variance = values.prior_variances[pool].mean()
-        accuracy = np.sqrt(max(1 - spread[pool].mean() / variance, 0)) if variance else 0.0
-        if random.relationship is not None and random.relationship.between_unrelated != 0:
-            variance, accuracy = values.among_relatives(pool)
-        intensity = normal_scores(pool.size)[-count:].mean()
-        gain, on_link = (x[kept].mean() - x[pool].mean() for x in (means, values.values))
-        return pd.Series(
-            {
-                "candidates": pool.size,
-                "selected": count,
-                "mean_candidates": means[pool].mean(),
-                "mean_selected": means[kept].mean(),
-                "gain": gain,
-                "relative_gain": gain / means[pool].mean() if (means[pool] > 0).all() else np.nan,
-                "gain_link": on_link,
-                "intensity": intensity,
-                "accuracy": accuracy,
-                "breeders_equation": np.copysign(intensity * accuracy * np.sqrt(variance), on_link),
-            },
-            name=random.name,
+def _candidates(term: RandomTerm, among: Sequence[Any] | None) -> Ints:
+    """The positions of the levels to select from."""
+    if among is None:
+        return np.flatnonzero(term.informative)
+    positions = match_labels(list(among), term.levels)
+    if (positions < 0).any() or not positions.size:
+        unknown = (label for label, place in zip(among, positions, strict=True) if place < 0)
+        raise DataError(
+            f"among= must list levels of {term.name!r}, not {listing(unknown) or 'none'}."
         )
+    return np.unique(positions)
+
+
+def _expected_traits(genotypes: Genotypes) -> Floats:
+    """Each level's trait, averaged over what its effect may be given the data."""
+    uncertainty = genotypes.conditional_variances
+
+    def averaged(eta: Floats, variance: Floats, shapes: Any) -> Floats:
+        return genotypes.quantity(eta, variance + uncertainty, shapes)
+
+    return replace(genotypes, quantity=averaged).estimate
+
+
+def _variance_and_accuracy(genotypes: Genotypes, candidates: Ints) -> tuple[float, float]:
+    """The genetic variance among the candidates, and the accuracy of their predictions."""
+    relationship = genotypes.term.relationship
+    if relationship is not None and relationship.between_unrelated != 0:
+        return genotypes.among_relatives(candidates)
+    variance = genotypes.prior_variances[candidates].mean()
+    if not variance:
+        return variance, 0.0
+    unexplained = genotypes.conditional_variances[candidates].mean() / variance
+    return variance, np.sqrt(max(1 - unexplained, 0))
+
+
+def expected_gain(
+    genotypes: Genotypes, fraction: float, among: Sequence[Any] | None, best: str, which: str
+) -> pd.Series:
+    """The gain from keeping the best ``fraction``, and the terms of the breeder's equation."""
+    candidates = _candidates(genotypes.term, among)
+    merit = _merit(genotypes, best, which)
+    n_selected = max(int(fraction * candidates.size + 0.5), 1)
+    selected = candidates[np.argsort(-merit[candidates], kind="stable")[:n_selected]]
+
+    traits = _expected_traits(genotypes)
+    mean_candidates = traits[candidates].mean()
+    mean_selected = traits[selected].mean()
+    gain = mean_selected - mean_candidates
+    gain_link = genotypes.values[selected].mean() - genotypes.values[candidates].mean()
+    variance, accuracy = _variance_and_accuracy(genotypes, candidates)
+    intensity = normal_scores(candidates.size)[-n_selected:].mean()
+    return pd.Series(
+        {
+            "candidates": candidates.size,
+            "selected": n_selected,
+            "mean_candidates": mean_candidates,
+            "mean_selected": mean_selected,
+            "gain": gain,
+            "relative_gain": gain / mean_candidates if (traits[candidates] > 0).all() else np.nan,
+            "gain_link": gain_link,
+            "intensity": intensity,
+            "accuracy": accuracy,
+            "breeders_equation": np.copysign(intensity * accuracy * np.sqrt(variance), gain_link),
+        },
+        name=genotypes.term.name,
+    )

@@ -13,6 +13,9 @@ from sm_combined.estimation.fit import Fit
 from sm_combined.estimation.plan import Integrator
 from sm_combined.families.parameters import Role
 from sm_combined.inference.dispersion import pseudo_likelihood_note, underdispersion_note
+from sm_combined.inference.limits import parameter_limits
+from sm_combined.results.context import Context
+from sm_combined.results.estimates import fixed_effects_table
 from sm_combined.results.tables import fit_statistics
 from sm_combined.results.text import Panel, Report, limit_headings, number, probability
 
@@ -222,16 +225,18 @@ def _notes(fit: Fit) -> Iterator[str]:
 
 
 def summarise(
-    fit: Fit,
-    fixed: pd.DataFrame,
-    limits: Floats,
-    alpha: float,
-    response: str,
-    title: str | None,
-    df_method: str,
+    context: Context, yname: str | None, xname: list[str] | None, title: str | None, alpha: float
 ) -> Report:
     """Lay out the overview, the fixed effects, the variance parts and the notes."""
-    overview = _overview(fit, response, df_method)
-    panels = [overview, coefficient_panel(fixed, alpha), _variance_parts(fit, limits, alpha)]
+    fit = context.fit
+    fixed = fixed_effects_table(context, None, alpha)
+    if xname is not None:
+        fixed = fixed.set_axis(xname)
+    limits = parameter_limits(fit, alpha, context.parameter_df)
+    panels = [
+        _overview(fit, yname or fit.design.response_name, context.degrees.method),
+        coefficient_panel(fixed, alpha),
+        _variance_parts(fit, limits, alpha),
+    ]
     title = title or f"{fit.family.title(bool(fit.design.terms))} Model Results"
     return Report(title, panels, list(_notes(fit)))

@@ -1,4 +1,4 @@
-"""The object that ``trajectory()`` returns, and the methods of a fit that lead to it."""
+"""The object that ``trajectory()`` returns: one random term as a function of time."""
 
 from __future__ import annotations
 
@@ -10,18 +10,21 @@ import pandas as pd
 
 from sm_combined.design.columns import as_labels, as_numbers, is_missing
 from sm_combined.errors import DataError, NotEstimableError, listing
+from sm_combined.estimation.fit import Fit
 from sm_combined.inference.curves import Curves
 from sm_combined.labels import match_labels, plain_label
 from sm_combined.results import trajectory_plots
-from sm_combined.results.estimates import Estimates
 from sm_combined.results.tables import blup_table
+from sm_combined.results.term_names import term_position
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_PLOTTED_TIMES = 61
-_MOST_TIMES = 1000
+    from sm_combined.results.capabilities.genetics import Genetics
+
+_PLOTTED_TIMES = 61  # enough for a curve to look smooth
+_MOST_TIMES = 1000  # the tables have an entry for each pair of times
 
 
 class Trajectory:
@@ -37,10 +40,17 @@ class Trajectory:
         Where it is evaluated.
     """
 
-    def __init__(self, results: Any, position: int, times: Any = None) -> None:
-        term = results._fit.design.terms[position]
-        self._results, self._position, self._axis, self._given = results, position, term.axis, times
-        axis, values = term.axis, term.axis.knots
+    def __init__(self, results: Genetics, position: int, times: Any = None) -> None:
+        fit = results._context.fit
+        term = fit.design.terms[position]
+        axis = term.axis
+        if axis is None:
+            raise NotEstimableError(f"{term.name!r} has no trajectory.")
+        self._results = results
+        self._position = position
+        self._axis = axis
+        self._given = times
+        values = axis.knots
         if times is not None:
             series = pd.Series([times] if np.isscalar(times) else list(times), name=axis.column)
             column = as_numbers(series) if axis.is_numeric else as_labels(series)
@@ -48,9 +58,10 @@ class Trajectory:
                 raise DataError(f"times= needs from 1 to {_MOST_TIMES} values, and none missing.")
             values = axis.times(column, series.index)
         labels = [plain_label(x) if axis.is_numeric else axis.labels[int(x)] for x in values]
-        self.term, self.structure = term.name, axis.structure.label
+        self.term = term.name
+        self.structure = axis.structure.label
         self.times = pd.Index(labels, name=axis.column, tupleize_cols=False)
-        self._curves = Curves(results._fit, position, values)
+        self._curves = Curves(fit, position, values)
 
     @property
     def covariance(self) -> pd.DataFrame:
@@ -77,8 +88,9 @@ class Trajectory:
             method and the limits are on Fisher's z, so a correlation of 1 or -1 has neither. But
             for ``us`` with two traits the limits are from the profile likelihood, and always exist.
         """
-        curves, (first, second) = self._curves, np.triu_indices(len(self.times), 1)
-        limits = curves.correlation_limits(alpha, self._results.use_t)
+        curves = self._curves
+        first, second = np.triu_indices(len(self.times), 1)
+        limits = curves.correlation_limits(alpha, self._results._context.use_t)
         values = np.array([curves.correlation, curves.correlation_errors, *limits])
         index = pd.MultiIndex.from_arrays(
             [self.times[first], self.times[second]], names=["first", "second"]
@@ -113,9 +125,8 @@ class Trajectory:
             ``estimate, se, lower, upper`` by time.
         """
         rows = pd.DataFrame({**(at or {}), self._axis.column: self.times})
-        ratio = self._results.heritability(
-            **{"genetic": self.term} | options, design=design, at=rows
-        )
+        options.setdefault("genetic", self.term)
+        ratio = self._results.heritability(design=design, at=rows, **options)
         return ratio.to_frame(alpha).set_axis(self.times)
 
     def blups(self, levels: Sequence[Any] | None = None) -> pd.DataFrame:
@@ -166,10 +177,11 @@ class Trajectory:
         Figure
         """
         # The ratios of counts, times and proportions need the mean, which may be by occasion only.
-        fit = self._results._fit
+        fit = self._results._context.fit
         is_continuous = all(term.axis.is_continuous for term in fit.design.terms if term.axis)
         fine = self._for_plot() if is_continuous and fit.family.is_linear else self
-        table, title = fine.heritability(design, **options), f"{self.term}, {self.structure}"
+        table = fine.heritability(design, **options)
+        title = f"{self.term}, {self.structure}"
         return trajectory_plots.heritability(table, title, is_continuous, ax)
 
     def plot_correlation(self, *, ax: Axes | None = None) -> Figure:
@@ -217,60 +229,25 @@ class Trajectory:
         return f"Variances and correlations of {self.term}, {self.structure}\n{table}"
 
 
-class TrajectoryResults(Estimates):
-    """What a fit with ``us``, ``ar1``, ``rr``, ``sad`` or ``cp`` terms adds to the results."""
-
-    def trajectory(self, term: str | None = None, times: Any = None) -> Trajectory:
-        """A random term as a function of time: covariances, heritability, BLUP curves and plots.
-
-        Parameters
-        ----------
-        term : str, optional
-            The grouping, as named in the formula. It is needed unless there is one trajectory, or
-            just one term with relationships.
-        times : array_like, optional
-            Any times for ``rr`` and ``cp``, and otherwise some of the occasions. The default is
-            the fitted times, or 11 evenly spaced ones where those are more than 40.
-
-        Returns
-        -------
-        Trajectory
-        """
-        terms = self._fit.design.terms
-        found = [t for t, random in enumerate(terms) if random.axis]
-        if term is not None:
-            grouped = [
-                t for t, r in enumerate(terms) if r.axis and r.axis.structure.grouping == term
-            ]
-            found = grouped or [t for t in found if t == self._term(term, "trajectory")]
-        elif len(found) > 1:
-            found = [t for t in found if terms[t].relationship] or found
-        if not found:
-            raise NotEstimableError(
-                f"{'The model' if term is None else repr(term)} has no trajectory. Write the term "
-                "with us, ar1, rr, sad or cp, as in rr(day|animal)."
-            )
-        if len(found) > 1:
-            raise ValueError(
-                f"The model has the trajectories {listing(terms[t].name for t in found)}. Name "
-                f"one, as in trajectory({terms[found[0]].name!r})."
-            )
-        self._fit.require_maximum("trajectory")
-        return Trajectory(self, found[0], times)
-
-    def genetic_correlation(self, term: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
-        """The correlation between traits of a term such as ``us(trait|genotype)``.
-
-        Parameters
-        ----------
-        term : str, optional
-            The genetic term, as in `trajectory`.
-        alpha : float
-            The test level of the limits.
-
-        Returns
-        -------
-        DataFrame
-            ``estimate, se, lower, upper`` for each pair of traits; see `Trajectory.correlations`.
-        """
-        return self.trajectory(term).correlations(alpha)
+def trajectory_position(fit: Fit, name: str | None) -> int:
+    """The position of the trajectory with this name or grouping, or of the obvious one."""
+    terms = fit.design.terms
+    found = [t for t, term in enumerate(terms) if term.axis]
+    if name is not None:
+        of_grouping = [
+            t for t, term in enumerate(terms) if term.axis and term.axis.structure.grouping == name
+        ]
+        found = of_grouping or [t for t in found if t == term_position(fit, name, "trajectory")]
+    elif len(found) > 1:
+        found = [t for t in found if terms[t].relationship] or found
+    if not found:
+        raise NotEstimableError(
+            f"{'The model' if name is None else repr(name)} has no trajectory. Write the term "
+            "with us, ar1, rr, sad or cp, as in rr(day|animal)."
+        )
+    if len(found) > 1:
+        raise ValueError(
+            f"The model has the trajectories {listing(terms[t].name for t in found)}. Name "
+            f"one, as in trajectory({terms[found[0]].name!r})."
+        )
+    return found[0]

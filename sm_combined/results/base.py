@@ -1,0 +1,193 @@
+"""The link to statsmodels: its base class of results, and its wrapper that adds pandas labels."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+from statsmodels.base.model import LikelihoodModelResults, LikelihoodResultsWrapper
+from statsmodels.base.wrapper import populate_wrapper
+
+from sm_combined.arrays import Floats
+from sm_combined.errors import choose
+from sm_combined.estimation.fit import Fit
+from sm_combined.families.parameters import Role
+from sm_combined.inference.limits import parameter_limits, two_sided_p
+from sm_combined.results import files, wald
+from sm_combined.results.context import Context, FittedModel, HasContext
+from sm_combined.results.profile import profile_limits
+from sm_combined.results.summary import method_name
+
+
+class MixedResults(HasContext, LikelihoodModelResults):
+    """The attributes of every mixed fit, and the members that statsmodels' base class defines."""
+
+    def __init__(self, model: FittedModel, fit: Fit, use_t: bool) -> None:
+        super().__init__(
+            model, fit.params.copy(), fit.cov_params, cov_type="nonrobust", use_t=use_t
+        )
+        self._fit = fit
+        self._own_context = Context(model, fit, use_t)
+        self.cov_type = fit.reporting.cov_type
+        self.cov_params_default = fit.cov_params.copy()
+
+        optimum = fit.optimum
+        self.method = method_name(fit)
+        self.reml = fit.plan.is_restricted
+        self.failure = optimum.failure
+        self.converged = optimum.failure is None
+        self.at_boundary = [fit.coordinates.names[i] for i in np.flatnonzero(fit.on_boundary)]
+        self.n_points = optimum.state.points
+        self.integration_error = optimum.integration_error
+        self.residual_scale = fit.shape_value(Role.SCALE)
+        self.mle_retvals = {"converged": self.converged, "iterations": optimum.iterations}
+
+        self.nobs = len(fit.design.index)
+        self.n_dropped = fit.design.n_dropped
+        self.k_fe = len(fit.design.exog_names)
+        self.df_resid = self._context.df_resid
+        self.df_model = self.k_fe - model.k_constant
+        self.df_modelwc = fit.params.size
+
+    @property
+    def _context(self) -> Context:
+        return self._own_context
+
+    @property
+    def mle_settings(self) -> dict[str, Any]:
+        """How the fit was made. Whichever optimiser runs first, Newton's steps end the search."""
+        request = self._fit.plan.request
+        optimizer = "moments" if request.method == "moments" else "newton"
+        return {"optimizer": optimizer, **asdict(request), "cov_type": self.cov_type}
+
+    @property
+    def llf(self) -> float:
+        """The log-likelihood with every constant, or the pseudo-likelihood; NaN for moments.
+
+        For counts, times and proportions it is the plain maximum, whatever ``reml`` was.
+        """
+        return self._fit.llf
+
+    @property
+    def bse(self) -> Floats:
+        """Standard errors from the joint observed information; NaN for a variance at zero."""
+        return self._fit.standard_errors.copy()
+
+    @property
+    def tvalues(self) -> Floats:
+        """Estimates over their standard errors."""
+        return self._fit.params / self.bse
+
+    @property
+    def pvalues(self) -> Floats:
+        """Wald p-values against zero, one-sided for variances that cannot be negative."""
+        two_sided = two_sided_p(self.tvalues, self._context.parameter_df)
+        return np.where(self._fit.coordinates.is_bounded, two_sided / 2, two_sided)
+
+    def conf_int(
+        self, alpha: float = 0.05, *, method: str = "wald", n_jobs: int | None = None
+    ) -> Floats:
+        """Confidence limits that stay within each parameter's range.
+
+        Parameters
+        ----------
+        alpha : float
+            The test level: 0.05 gives 95% limits.
+        method : {"wald", "profile"}
+            From the standard errors, or from the profile likelihood.
+        n_jobs : int, optional
+            The number of joblib workers for profiles.
+
+        Returns
+        -------
+        DataFrame or ndarray
+            The lower and upper limit of each parameter.
+        """
+        choose("method", method, ("wald", "profile"))
+        if method == "profile":
+            return profile_limits(self, None, alpha, n_jobs, progress=True).to_numpy()
+        return parameter_limits(self._fit, alpha, self._context.parameter_df)
+
+    def t_test(self, r_matrix: Any, cov_p: Any = None, use_t: bool | None = None) -> Any:
+        """Statsmodels' t test, with the degrees of freedom of each hypothesis."""
+        return wald.t_test(self._context, r_matrix, cov_p, use_t)
+
+    def wald_test(
+        self,
+        r_matrix: Any,
+        cov_p: Any = None,
+        invcov: Any = None,
+        use_f: bool | None = None,
+        df_constraints: int | None = None,
+        scalar: bool = True,
+    ) -> Any:
+        """Statsmodels' Wald test, with the denominator degrees of freedom of the hypothesis."""
+        return wald.wald_test(self._context, r_matrix, cov_p, invcov, use_f, df_constraints, scalar)
+
+    def save(self, fname: Any, remove_data: bool = False) -> None:
+        """Pickle the fit with its data. If that fails, an earlier file is left as it was.
+
+        Parameters
+        ----------
+        fname : str, Path or file
+            Where to write.
+        remove_data : bool
+            Must be false: see `remove_data`.
+        """
+        if remove_data:
+            self.remove_data()
+        files.save(self, fname, self._context.model._inputs.get("eval_env", {}))
+
+    @classmethod
+    def load(cls, fname: Any) -> Any:
+        """Open a saved fit. As with any pickle, load only files that you trust.
+
+        Parameters
+        ----------
+        fname : str, Path or file
+            What `save` wrote.
+
+        Returns
+        -------
+        The results that were saved.
+        """
+        return files.load(fname)
+
+    def remove_data(self) -> NoReturn:
+        """Not available: limits, BLUPs, heritability and predictions are computed from the data."""
+        raise NotImplementedError(
+            "A mixed fit computes its limits, BLUPs, heritability and predictions from its data, "
+            "so they cannot be removed. It keeps only the columns in use. To share the results "
+            "alone, save the tables."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._context.model._reduce_fit(self._fit, self.use_t)
+
+
+class CombinedResultsWrapper(LikelihoodResultsWrapper):
+    """Puts pandas labels on the arrays of `CombinedResults` and `LinearMixedResults`."""
+
+    _wrap_attrs: ClassVar[dict[str, str]] = LikelihoodResultsWrapper._wrap_attrs | dict.fromkeys(
+        ("resid_response", "resid_pearson"), "rows"
+    )
+
+    # statsmodels' wrapper looks these up on the results that it wraps.
+    _context: Context
+    _fit: Fit
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._results.__reduce__()
+
+    def save(self, fname: Any, remove_data: bool = False) -> None:
+        """As `CombinedResults.save`. statsmodels' wrapper would empty the file before it failed."""
+        self._results.save(fname, remove_data)
+
+    @classmethod
+    def load(cls, fname: Any) -> Any:
+        """As `CombinedResults.load`."""
+        return files.load(fname)
+
+
+populate_wrapper(CombinedResultsWrapper, MixedResults)

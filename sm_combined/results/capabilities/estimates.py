@@ -1,0 +1,126 @@
+"""The fixed and the random effects, by name."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import pandas as pd
+
+from sm_combined.inference.effects import reported_effects
+from sm_combined.results.accelerated import accelerated_effects
+from sm_combined.results.context import HasContext
+from sm_combined.results.estimates import (
+    conditional_covariances,
+    conditional_modes,
+    fixed_effects_table,
+    parameter_part,
+)
+from sm_combined.results.tables import blup_table, covariance_tables, link_scale_params
+from sm_combined.results.term_names import term_position
+
+
+class FixedEffects(HasContext):
+    """The coefficients."""
+
+    @property
+    def fe_params(self) -> Any:
+        """The fixed effects: on the log mean, the log hazard, or the link of a proportion."""
+        fit = self._context.fit
+        return parameter_part(self._context, fit.params, fit.coordinates.fixed)
+
+    @property
+    def bse_fe(self) -> Any:
+        """The standard errors of the fixed effects."""
+        fit = self._context.fit
+        return parameter_part(self._context, fit.standard_errors, fit.coordinates.fixed)
+
+    @property
+    def dispersion_params(self) -> pd.Series:
+        """The coefficients of ``dispersion``, on the log scale."""
+        return link_scale_params(self._context.fit, "dispersion")
+
+    def fixed_effects(self, df: float | str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """The table of fixed effects.
+
+        Parameters
+        ----------
+        df : float or str, optional
+            Degrees of freedom to use in place of the fit's own: a number, "subjects" (NLMIXED's),
+            "nesting", "containment", "between-within" or "residual". Linear models also take
+            "satterthwaite" and "kenward-roger", which adjusts the standard errors too.
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        DataFrame
+            ``estimate, se, df, t, p, lower, upper`` by coefficient.
+        """
+        return fixed_effects_table(self._context, df, alpha)
+
+
+class RandomEffects(HasContext):
+    """The covariances of the random terms, and the predicted effects."""
+
+    @property
+    def variance_components(self) -> dict[str, pd.DataFrame]:
+        """The covariance matrix of each random term, by its name."""
+        return covariance_tables(self._context.fit)
+
+    @property
+    def cov_re(self) -> pd.DataFrame:
+        """The covariance matrix of the only random term."""
+        position = term_position(self._context.fit, None, "cov_re")
+        return list(self.variance_components.values())[position]
+
+    @property
+    def bse_re(self) -> Any:
+        """The standard errors of the random terms' variances and covariances, as in ``params``."""
+        fit = self._context.fit
+        return parameter_part(self._context, fit.standard_errors, fit.coordinates.random)
+
+    @cached_property
+    def random_effects(self) -> dict[Any, pd.Series]:
+        """The conditional modes of each group's effects, as in ``MixedLM``."""
+        fit = self._context.fit
+        return conditional_modes(fit, term_position(fit, None, "random effects"))
+
+    @cached_property
+    def random_effects_cov(self) -> dict[Any, pd.DataFrame]:
+        """The covariance of each group's effects given the data and ``params``, as in ``MixedLM``.
+
+        The ``se`` of ``blups()`` adds the uncertainty of the parameters.
+        """
+        fit = self._context.fit
+        return conditional_covariances(fit, term_position(fit, None, "random effects"))
+
+    def blups(
+        self, term: str | None = None, *, ascending: bool = False, accelerated: bool = False
+    ) -> pd.DataFrame:
+        """The predicted effects of each group, on the scale of the linear predictor.
+
+        Parameters
+        ----------
+        term : str, optional
+            The grouping, as named in the formula.
+        ascending : bool
+            Give rank 1 to the smallest effect.
+        accelerated : bool
+            For times, give the effects on log time, and not on the log hazard.
+
+        Returns
+        -------
+        DataFrame
+            By level, or by level and effect: ``estimate`` (the conditional mode), ``se`` (of
+            prediction, with the uncertainty of the parameters, as in SAS), ``reliability``
+            (with the variances taken as known) and ``rank`` (1 is the largest; on the hazard, the
+            earliest). A variance below one standard error is raised to that for ``se``, unless
+            the fit has NLMIXED's ``df="subjects"``. Levels that do not have the effect, as checks
+            in ``(0 + new|entry)``, are left out.
+        """
+        fit = self._context.fit
+        position = term_position(fit, term, "BLUPs")
+        fit.require_maximum("BLUPs")
+        effects_of = accelerated_effects if accelerated else reported_effects
+        return blup_table(fit.design.terms[position], effects_of(fit, position), ascending)

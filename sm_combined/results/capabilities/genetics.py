@@ -1,0 +1,252 @@
+"""Heritabilities, correlations and shares of the variance, at one time or over many."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from sm_combined.results import genetic_plots
+from sm_combined.results.bootstrap import Bootstrap
+from sm_combined.results.context import HasContext
+from sm_combined.results.genetics import (
+    RatioOptions,
+    heritability_ratio,
+    intraclass_correlation,
+    shares_of_variance,
+)
+from sm_combined.results.ratio import Ratio
+from sm_combined.results.trajectory import Trajectory, trajectory_position
+
+
+class Genetics(HasContext):
+    """The ratios of a fit's variances."""
+
+    def heritability(
+        self,
+        genetic: str | Sequence[str] | None = None,
+        definition: str | None = None,
+        design: str | None = None,
+        at: Any = None,
+        ci: str | Bootstrap = "delta",
+        *,
+        population: str = "recorded",
+        exclude: str | Sequence[str] | None = None,
+        offset: Any = None,
+        exposure: Any = None,
+        exog_re: Any = None,
+        trials: Any = None,
+        nrep: int = 1000,
+        seed: Any = None,
+        n_jobs: int | None = None,
+        progress: bool = True,
+    ) -> Ratio:
+        """How much of the variation is genetic.
+
+        Parameters
+        ----------
+        genetic : str or list of str, optional
+            The random terms that are genetic; the others count as non-genetic variance. It is
+            needed unless there is one term, or just one with relationships.
+        definition : {"observed", "narrow", "latent", "mean", "combined"}, optional
+            The share of the observed variance between genetic groups; its additive part, which
+            belongs in the breeder's equation; the share on the link scale, which for proportions is
+            also called "liability"; that of the genotypes' means in this trial, by Cullis's
+            formula; or Oliveira's H2, which is not a share of variance. The default is "narrow"
+            with relationships or ``design``, and otherwise "observed".
+        design : {"half_sib", "full_sib"}, optional
+            The term is a family effect, whose variance is a quarter or half of the additive one.
+            The result is then the narrow-sense value, unless the definition is "latent".
+        at : DataFrame or dict, optional
+            Rows of covariates at which to give it. Variables that they leave out are averaged over.
+            The default is the mean over the fitted rows, or with a term such as ``us(trait|g)``
+            that mean for each level of its factor.
+        ci : {"delta", "profile", "bootstrap"} or Bootstrap
+            How to get the limits. What `bootstrap` returned can be used for any number of ratios.
+        population : {"recorded", "base"}
+            With relationships: the individuals that were measured, or those whose diagonal entry
+            is 1, such as a pedigree's base population.
+        exclude : str or list of str, optional
+            Random terms to leave out of the denominator, such as locations and blocks. Their
+            effects are then held at zero, as if they were fixed.
+        offset, exposure, exog_re : array_like, optional
+            For the rows of ``at``, if the model was given them as arrays.
+        trials : array_like, optional
+            For new rows of proportions that lack the response, where their variance matters.
+        nrep, seed, n_jobs, progress : optional
+            With ``ci="bootstrap"``, as in `bootstrap`.
+
+        Returns
+        -------
+        Ratio
+
+        Raises
+        ------
+        NotEstimableError
+            If the fit did not converge or has no random term, or if the definition needs the
+            variance of a time and that does not exist.
+        """
+        options = RatioOptions(
+            at=at,
+            ci=ci,
+            population=population,
+            exclude=exclude,
+            offset=offset,
+            exposure=exposure,
+            exog_re=exog_re,
+            trials=trials,
+            nrep=nrep,
+            seed=seed,
+            n_jobs=n_jobs,
+            progress=progress,
+        )
+        return heritability_ratio(self, genetic, definition, design, options)
+
+    def icc(
+        self,
+        term: str | Sequence[str] | None = None,
+        at: Any = None,
+        ci: str | Bootstrap = "delta",
+        *,
+        definition: str = "observed",
+        population: str = "recorded",
+        exclude: str | Sequence[str] | None = None,
+        offset: Any = None,
+        exposure: Any = None,
+        exog_re: Any = None,
+        trials: Any = None,
+        nrep: int = 1000,
+        seed: Any = None,
+        n_jobs: int | None = None,
+        progress: bool = True,
+    ) -> Ratio:
+        """The correlation of two outcomes with the same group and covariates.
+
+        Parameters
+        ----------
+        term : str or list of str, optional
+            The groupings that the two share, and so also any that those are nested in. By default
+            they share all.
+        at, ci, population, exclude, offset, exposure, exog_re, trials, nrep, seed, n_jobs, progress
+            As in `heritability`.
+        definition : {"observed", "latent"}
+            Of the outcomes themselves, or on the link scale.
+
+        Returns
+        -------
+        Ratio
+        """
+        options = RatioOptions(
+            at=at,
+            ci=ci,
+            population=population,
+            exclude=exclude,
+            offset=offset,
+            exposure=exposure,
+            exog_re=exog_re,
+            trials=trials,
+            nrep=nrep,
+            seed=seed,
+            n_jobs=n_jobs,
+            progress=progress,
+        )
+        return intraclass_correlation(self, term, definition, options)
+
+    def variance_shares(self, definition: str = "latent") -> pd.Series | pd.DataFrame:
+        """Each random term's share of the variance of a record, as a mean over the rows.
+
+        Parameters
+        ----------
+        definition : {"latent", "observed"}
+            On the scale of the predictor, or of the outcome.
+
+        Returns
+        -------
+        Series or DataFrame
+            By term, and then the ``residual``. On the observed scale, terms act together as well as
+            alone, and that share is ``joint``. The shares add up to 1. With a term such as
+            ``us(trait|g)`` there is a column for each level of its factor.
+        """
+        return shares_of_variance(self._context.fit, definition)
+
+    def trajectory(self, term: str | None = None, times: Any = None) -> Trajectory:
+        """A random term as a function of time: covariances, heritability, BLUP curves and plots.
+
+        Parameters
+        ----------
+        term : str, optional
+            The grouping, as named in the formula. It is needed unless there is one trajectory, or
+            just one term with relationships.
+        times : array_like, optional
+            Any times for ``rr`` and ``cp``, and otherwise some of the occasions. The default is
+            the fitted times, or 11 evenly spaced ones where those are more than 40.
+
+        Returns
+        -------
+        Trajectory
+        """
+        fit = self._context.fit
+        position = trajectory_position(fit, term)
+        fit.require_maximum("trajectory")
+        return Trajectory(self, position, times)
+
+    def genetic_correlation(self, term: str | None = None, alpha: float = 0.05) -> pd.DataFrame:
+        """The correlation between traits of a term such as ``us(trait|genotype)``.
+
+        Parameters
+        ----------
+        term : str, optional
+            The genetic term, as in `trajectory`.
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        DataFrame
+            ``estimate, se, lower, upper`` for each pair of traits; see `Trajectory.correlations`.
+        """
+        return self.trajectory(term).correlations(alpha)
+
+    def plot_heritability(
+        self, against: str | None = None, *, alpha: float = 0.05, ax: Any = None, **options: Any
+    ) -> Any:
+        """Heritability with its limits, against a variable or against the mean.
+
+        Parameters
+        ----------
+        against : str, optional
+            A variable of the formula, with the others held at a typical row. The default is the
+            mean of the response: over that of the fitted rows, or else around their one value.
+            With a term such as ``us(trait|g)`` it is that factor.
+        alpha : float
+            The test level of the limits.
+        ax : matplotlib Axes, optional
+            Where to draw.
+        **options
+            As in `heritability`.
+
+        Returns
+        -------
+        matplotlib Figure
+        """
+        ratio = self.heritability(**options)
+        return genetic_plots.heritability(ratio, against, "at" in options, alpha, ax)
+
+    def plot_variance_shares(self, definition: str = "latent", *, ax: Any = None) -> Any:
+        """The bars of `variance_shares`.
+
+        Parameters
+        ----------
+        definition : {"latent", "observed"}
+            The scale of the variance.
+        ax : matplotlib Axes, optional
+            Where to draw.
+
+        Returns
+        -------
+        matplotlib Figure
+        """
+        n_terms = len(self._context.fit.design.terms)
+        shares = self.variance_shares(definition)
+        return genetic_plots.variance_shares(shares, n_terms, definition, ax)

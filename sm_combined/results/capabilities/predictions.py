@@ -1,0 +1,148 @@
+"""Predictions, simulations and residuals."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from sm_combined.arrays import Floats
+from sm_combined.results import forecasts
+from sm_combined.results.context import HasContext
+from sm_combined.results.prediction import Prediction
+
+
+class Predictions(HasContext):
+    """What a fit says of rows."""
+
+    @property
+    def fittedvalues(self) -> Floats:
+        """Each row's mean given its group's predicted effects, or without if there are none."""
+        return forecasts.fitted_means(self._context.fit)
+
+    @property
+    def resid(self) -> Floats:
+        """The response less `fittedvalues`; NaN for a censored time."""
+        return forecasts.response_residuals(self._context.fit)
+
+    resid_response = resid
+
+    @property
+    def resid_pearson(self) -> Floats:
+        """`resid` over each row's standard deviation, given the same effects."""
+        return forecasts.pearson_residuals(self._context.fit)
+
+    def predict(
+        self,
+        exog: Any = None,
+        transform: bool = True,
+        *,
+        which: str = "mean",
+        effects: str | Sequence[str] = "conditional",
+        times: Any = None,
+        q: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        groups: Any = None,
+        exog_re: Any = None,
+        trials: Any = None,
+    ) -> Any:
+        """Predict for the fitted rows or for new ones.
+
+        Parameters
+        ----------
+        exog : DataFrame, dict or array_like, optional
+            New rows: the formula's columns, or a matrix like the model's. Rows with missing values
+            get NaN.
+        transform : bool
+            False if ``exog`` is a design matrix although the model has a formula.
+        which : {"mean", "linear", "variance", "survival", "quantile"}
+            What to predict; "linear" is the predictor with its offset. The last two are for
+            times. A mean or variance that does not exist is infinite.
+        effects : {"conditional", "typical", "population"} or list of str
+            Put the normal effects at their predictions for each row's group, put them at zero, or
+            average over them. A list of terms puts those at their predictions, and
+            averages over the others. The gamma effect is always averaged over.
+        times, q : float or array_like, optional
+            The times of a survival curve; the shares of quantiles, by default the median.
+        offset, exposure, groups, exog_re : array_like, optional
+            For the new rows, if the model was given them as arrays.
+        trials : array_like, optional
+            For new rows of proportions that lack the response, where their variance matters.
+
+        Returns
+        -------
+        Series, DataFrame or ndarray
+            A value for each row, with a column for each of several times or shares.
+        """
+        rows = forecasts.GivenRows(exog, transform, offset, exposure, groups, exog_re, trials)
+        values = forecasts.predictions(self._context.fit, rows, which, effects, times, q)
+        return forecasts.like_the_input(self._context, values, exog)
+
+    def get_prediction(
+        self,
+        exog: Any = None,
+        transform: bool = True,
+        *,
+        which: str = "mean",
+        effects: str | Sequence[str] = "conditional",
+        times: Any = None,
+        q: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        groups: Any = None,
+        exog_re: Any = None,
+        trials: Any = None,
+    ) -> Prediction:
+        """Predictions with standard errors and limits, as SAS's PREDICT.
+
+        Parameters
+        ----------
+        exog, transform, which, effects, times, q, offset, exposure, groups, exog_re, trials
+            As in `predict`, with one time or share.
+
+        Returns
+        -------
+        Prediction
+            Its ``summary_frame()`` is the table. Errors cover all the parameters, and for
+            conditional predictions the effects too.
+        """
+        rows = forecasts.GivenRows(exog, transform, offset, exposure, groups, exog_re, trials)
+        return forecasts.predictions_with_errors(self._context, rows, which, effects, times, q)
+
+    def simulate(
+        self,
+        nsim: int | None = None,
+        seed: Any = None,
+        *,
+        exog: Any = None,
+        effects: str = "population",
+        offset: Any = None,
+        exposure: Any = None,
+        groups: Any = None,
+        exog_re: Any = None,
+        trials: Any = None,
+    ) -> Any:
+        """Draw new responses from the fitted model.
+
+        Parameters
+        ----------
+        nsim : int, optional
+            How many sets to draw. The default is one, as a Series.
+        seed : int or numpy.random.Generator, optional
+            For reproducible draws.
+        exog, offset, exposure, groups, exog_re, trials : optional
+            New rows, as in `predict`. Their groups may be new too.
+        effects : {"population", "conditional", "typical"}
+            Draw new normal effects for each group, keep the predicted ones, or put them at zero.
+
+        Returns
+        -------
+        Series, DataFrame or ndarray
+            A column for each set. Proportions are given as successes. Times are not censored, and
+            exceed any delayed entry.
+        """
+        rows = forecasts.GivenRows(
+            exog, offset=offset, exposure=exposure, groups=groups, exog_re=exog_re, trials=trials
+        )
+        draws = forecasts.simulations(self._context.fit, rows, effects, nsim, seed)
+        return forecasts.like_the_input(self._context, draws, exog)

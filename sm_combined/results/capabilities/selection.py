@@ -1,0 +1,130 @@
+"""Rankings of genotypes, and the gain from selection."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from sm_combined.errors import choose
+from sm_combined.results import genetic_plots
+from sm_combined.results.context import HasContext
+from sm_combined.results.selection import expected_gain, genotype_values, ranking_table
+
+
+class Selection(HasContext):
+    """What a breeder selects on."""
+
+    def ranking(
+        self,
+        term: str | None = None,
+        best: str = "high",
+        *,
+        at: Any = None,
+        which: str = "mean",
+        times: float | None = None,
+        q: float | None = None,
+        alpha: float = 0.05,
+    ) -> pd.DataFrame:
+        """Each genotype's prediction on the scale of the trait, with limits, the best first.
+
+        Parameters
+        ----------
+        term : str, optional
+            The genetic term. The effects of other terms are averaged over.
+        best : {"high", "low"}
+            Whether a large or a small value of the trait is wanted.
+        at : DataFrame or dict, optional
+            The conditions at which to predict, averaged if there are several. Variables that are
+            not named are at the average of the fitted rows. Naming an environment adds the
+            genotype's interaction with it. A term such as ``us(trait|g)`` needs its factor named.
+        which, times, q : optional
+            As in `predict`: for times, a quantile or the survival at a time can replace the mean.
+        alpha : float
+            The test level of the limits.
+
+        Returns
+        -------
+        DataFrame
+            By level: ``rank``, ``estimate, se, lower, upper``, the ``blup`` on the scale of the
+            predictor with its ``reliability``, and the number of ``records``. A check that has a
+            fixed effect is ranked with that, and has no reliability.
+        """
+        genotypes = genotype_values(self._context.fit, term, at, which, times, q)
+        return ranking_table(self._context, genotypes, best, which, alpha)
+
+    def gain(
+        self,
+        fraction: float = 0.1,
+        term: str | None = None,
+        best: str = "high",
+        *,
+        among: Sequence[Any] | None = None,
+        at: Any = None,
+        which: str = "mean",
+        times: float | None = None,
+        q: float | None = None,
+    ) -> pd.Series:
+        """The expected gain from keeping the best of the genotypes, as `ranking` orders them.
+
+        It is the gain in the term's own effects: in clones or lines, their value; in sires, that of
+        their progeny.
+
+        Parameters
+        ----------
+        fraction : float
+            The share to keep. At least one is kept.
+        term, best, at, which, times, q : optional
+            As in `ranking`.
+        among : list, optional
+            The candidates. The default is every level with a record and a random effect.
+
+        Returns
+        -------
+        Series
+            The numbers of ``candidates`` and ``selected``; on the scale of the trait,
+            ``mean_candidates``, ``mean_selected``, the ``gain`` and the ``relative_gain`` (NaN
+            unless the trait is positive); on that of the predictor, ``gain_link``; and
+            ``intensity``, ``accuracy`` and ``breeders_equation``, the ``gain_link`` to expect of
+            another trial like this one.
+        """
+        if not 0 < fraction <= 1:
+            raise ValueError(
+                f"fraction is the share to keep, such as 0.1, and cannot be {fraction}."
+            )
+        genotypes = genotype_values(self._context.fit, term, at, which, times, q)
+        return expected_gain(genotypes, fraction, among, best, which)
+
+    def plot_blups(
+        self,
+        term: str | None = None,
+        best: str = "high",
+        *,
+        scale: str = "observed",
+        alpha: float = 0.05,
+        ax: Any = None,
+        **options: Any,
+    ) -> Any:
+        """The genotypes in the order of `ranking`, with their limits.
+
+        Parameters
+        ----------
+        term, best, alpha, **options
+            As in `ranking`.
+        scale : {"observed", "link"}
+            Predictions of the trait, or the BLUPs themselves.
+        ax : matplotlib Axes, optional
+            Where to draw.
+
+        Returns
+        -------
+        matplotlib Figure
+        """
+        choose("scale", scale, ("observed", "link"))
+        fit = self._context.fit
+        ranking = self.ranking(term, best, alpha=alpha, **options)
+        if scale == "observed":
+            return genetic_plots.ranked_predictions(fit, ranking, options.get("which", "mean"), ax)
+        genotypes = genotype_values(fit, term, options.get("at"), "linear")
+        return genetic_plots.ranked_blups(genotypes, ranking, alpha, ax)

@@ -1,0 +1,107 @@
+"""What every question to a fit starts from: the fit, its model, and its degrees of freedom."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Protocol
+
+import numpy as np
+
+from sm_combined.arrays import Floats
+from sm_combined.estimation.fit import Fit, Reporting
+from sm_combined.estimation.plan import Request
+from sm_combined.estimation.problem import Problem
+from sm_combined.inference.degrees import Degrees
+
+if TYPE_CHECKING:
+    from sm_combined.results.base import CombinedResultsWrapper
+
+
+class FittedModel(Protocol):
+    """What results need of their model, whose class lies in a layer above."""
+
+    k_constant: int
+    _inputs: dict[str, Any]
+    _labelled: bool
+    _problem: Problem
+
+    def score_obs(self, params: Any) -> Floats: ...
+
+    def hessian(self, params: Any) -> Floats: ...
+
+    def _submodels(self) -> Sequence[FittedModel]: ...
+
+    def _fit_quietly(
+        self, request: Request, use_t: bool, reporting: Reporting | None = None
+    ) -> CombinedResultsWrapper: ...
+
+    def _reduce_fit(self, fit: Fit, use_t: bool) -> tuple[Any, ...]: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    """The fit of one response, and how its uncertainty is stated.
+
+    Attributes
+    ----------
+    model : FittedModel
+        The model that was fitted.
+    fit : Fit
+        The estimates and their covariance.
+    use_t : bool
+        Whether tests and limits use t and F, or else z and chi-square.
+    """
+
+    model: FittedModel
+    fit: Fit
+    use_t: bool
+
+    @property
+    def model_problem(self) -> Problem:
+        """The problem before any option of ``fit()`` was applied, from which refits start."""
+        return self.model._problem
+
+    @property
+    def is_labelled(self) -> bool:
+        """Whether the model was given pandas objects, and so answers with them."""
+        return self.model._labelled
+
+    @cached_property
+    def degrees(self) -> Degrees:
+        """The degrees of freedom by the fit's own rule."""
+        return Degrees(self.fit)
+
+    def degrees_by(self, df: float | str | None) -> Degrees:
+        """The degrees of freedom by the ``df=`` of a call, if it has one."""
+        return self.degrees if df is None else Degrees(self.fit, df)
+
+    def uses_t(self, df: float | str | None) -> bool:
+        """Whether a call uses t and F. One that names its ``df=`` always does."""
+        return self.use_t or df is not None
+
+    @property
+    def parameter_df(self) -> Floats:
+        """The degrees of freedom of each parameter, as (parameters,); infinite for z."""
+        if self.use_t:
+            return self.degrees.by_parameter
+        return np.full(self.fit.params.size, np.inf)
+
+    @property
+    def df_resid(self) -> int:
+        """NLMIXED's degrees of freedom where it has them, or the rows less the fixed effects."""
+        design = self.fit.design
+        nlmixed_applies = len(design.terms) < 2 and not self.fit.plan.is_linear
+        # With z and no random term the model is a GLM, and follows statsmodels.
+        if nlmixed_applies and (self.use_t or design.terms):
+            return self.fit.df
+        return len(design.index) - len(design.exog_names)
+
+
+class HasContext:
+    """Results that supply a `Context`. A capability may rely on this, and on nothing else."""
+
+    @property
+    def _context(self) -> Context:
+        raise NotImplementedError

@@ -1,0 +1,55 @@
+"""Information criteria, and the likelihood of the model with an intercept alone."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from sm_combined.errors import NotEstimableError
+from sm_combined.estimation.estimate import MOST_STEPS, estimate
+from sm_combined.estimation.fit import Fit
+from sm_combined.estimation.problem import Problem
+from sm_combined.inference.held_variances import with_fixed_part
+from sm_combined.results.context import Context
+
+
+def _deviance(fit: Fit) -> float:
+    return -2 * fit.llf if fit.plan.has_likelihood else np.nan
+
+
+def aic(fit: Fit, n_extra: int = 0) -> float:
+    """Akaike's criterion, counting ``n_extra`` more parameters than the fit has."""
+    return _deviance(fit) + 2 * (fit.params.size + n_extra)
+
+
+def bic(fit: Fit, n_extra: int = 0) -> float:
+    """Schwarz's criterion with n the number of rows, counting ``n_extra`` more parameters."""
+    return float(_deviance(fit) + (fit.params.size + n_extra) * np.log(len(fit.design.index)))
+
+
+def _maximum_likelihood(fit: Fit, problem: Problem) -> float:
+    """The maximum for ``problem``, by the fit's rule of integration and never by REML."""
+    if not fit.plan.has_likelihood:
+        raise NotEstimableError(
+            "This fit has no likelihood to set against a null model's. Use f_test()."
+        )
+    fit.require_maximum("comparison with a null model")
+    refit = estimate(problem, replace(fit.request, reml=False), None, MOST_STEPS)
+    if not refit.is_usable:
+        raise NotEstimableError(f"The null model cannot be compared. {refit.optimum.failure}")
+    return refit.llf
+
+
+def null_llf(context: Context) -> float:
+    """The log-likelihood with an intercept as the only fixed effect, and all else refitted."""
+    problem = context.model_problem
+    intercept = np.ones((problem.n_rows, 1))
+    return _maximum_likelihood(context.fit, with_fixed_part(problem, intercept))
+
+
+def unrestricted_llf(context: Context) -> float:
+    """The model's own log-likelihood, which takes a refit after REML."""
+    if context.fit.plan.is_reml:
+        return _maximum_likelihood(context.fit, context.model_problem)
+    return context.fit.llf

@@ -1,0 +1,75 @@
+"""SAS's COVTEST: likelihood-ratio tests of the variances and shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.errors import NotEstimableError
+from sm_combined.estimation.fit import Fit
+from sm_combined.inference.covtest import default_nulls, read_null, refit_null
+from sm_combined.inference.likelihood_ratio import Restriction
+from sm_combined.inference.nested_tests import likelihood_ratio
+from sm_combined.inference.profile import Walk, parameter_target
+from sm_combined.results.context import Context
+
+_COLUMNS = ["df", "-2 log L", "statistic", "p", "distribution"]
+
+
+def _null_at_value(fit: Fit, name: str, value: float) -> tuple[float, Restriction]:
+    """The profile log-likelihood with one parameter at a value inside its range."""
+    names = fit.coordinates.names
+    testable = names[fit.coordinates.fixed.stop :]
+    if name not in testable:
+        raise ValueError(f"{name!r} is not one of {', '.join(testable)}.")
+    position = names.index(name)
+    target = parameter_target(fit, position)
+    if not target.lowest < value < target.highest:
+        raise ValueError(f"{name} cannot be {value}.")
+    side = 1 if value > fit.params[position] else -1
+    root_deviance = Walk(fit, target, side).at(value)
+    return fit.objective - root_deviance**2 / 2, Restriction(1, 0)
+
+
+def _null(context: Context, hypothesis: Any) -> tuple[float, Restriction]:
+    """The maximum under a hypothesis, and what the hypothesis restricts."""
+    fit = context.fit
+    if isinstance(hypothesis, Mapping):
+        if len(hypothesis) == 1:
+            ((name, value),) = hypothesis.items()
+            bounded_at_zero = np.array(fit.coordinates.names)[fit.coordinates.is_root]
+            if value or name not in bounded_at_zero:
+                return _null_at_value(fit, name, value)
+        if any(hypothesis.values()):
+            raise ValueError("A value other than zero is tested for one parameter at a time.")
+    names = [hypothesis] if isinstance(hypothesis, str) else list(hypothesis)
+    return refit_null(fit, context.model_problem, read_null(fit, names))
+
+
+def _label(hypothesis: Any) -> str:
+    if isinstance(hypothesis, Mapping):
+        return ", ".join(f"{name} = {value:g}" for name, value in hypothesis.items())
+    return hypothesis if isinstance(hypothesis, str) else ", ".join(hypothesis)
+
+
+def covtest_table(context: Context, hypotheses: Sequence[Any]) -> pd.DataFrame:
+    """A test of each hypothesis, or with none of each variance component."""
+    fit = context.fit
+    fit.require_maximum("likelihood-ratio tests")
+    if fit.plan.is_by_moments:
+        raise NotEstimableError("A fit by moments has no likelihood to test. Use conf_int().")
+    hypotheses = hypotheses or default_nulls(fit)
+    if not hypotheses:
+        raise NotEstimableError("The model has no variance component to test.")
+    rows = {}
+    for hypothesis in hypotheses:
+        llf, law = _null(context, hypothesis)
+        sits_on_null = fit.on_boundary.sum() >= law.df
+        statistic = likelihood_ratio(fit.objective - llf, sits_on_null)
+        rows[_label(hypothesis)] = law.df, -2 * llf, statistic, law.p_value(statistic), str(law)
+    table = pd.DataFrame(list(rows.values()), list(rows), _COLUMNS)
+    # The fit's llf is then of another likelihood, and must not be subtracted from these.
+    return table.rename_axis(columns="adjusted likelihood") if fit.plan.is_adjusted else table
