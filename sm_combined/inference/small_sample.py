@@ -48,73 +48,100 @@ def _root_slopes(fit: Fit) -> Floats:
     return fit.coordinates.squaring_slopes(fit.point)[fit.coordinates.fixed.stop :]
 
 
-def _errors(equations: Equations, fixed: Floats, random: Floats) -> tuple[Floats, Floats]:
-    """The error variance of each function, and its gradient."""
-    system, curvature, root = equations.system, equations.curvature, equations.covariance_root
+def _observed_covariance(fit: Fit) -> Floats:
+    """W from the observed information, in the fit's coordinates."""
+    first = fit.coordinates.fixed.stop
+    return fit.optimum.covariance[first:, first:]
+
+
+def _in_variance_parameters(fit: Fit, covariance: Floats) -> Floats:
+    """W, taken from the fit's coordinates to the likelihood's variance parameters."""
+    derivatives = _root_slopes(fit)
+    return covariance * np.outer(derivatives, derivatives)
+
+
+def _degrees_of_freedom(variances: Floats, gradients: Floats, covariance: Floats) -> Floats:
+    """Satterthwaite's ``2 v^2 / (d' W d)``.
+
+    Parameters
+    ----------
+    variances : ndarray of shape (functions,)
+        v, the error variance of each function.
+    gradients : ndarray of shape (variance parameters, functions)
+        d, the gradient of each v.
+    covariance : ndarray of shape (variance parameters, variance parameters)
+        W.
+    """
+    with np.errstate(divide="ignore", invalid="ignore"):
+        return 2 * variances**2 / (covariance @ gradients * gradients).sum(axis=0)
+
+
+def _error_variances(equations: Equations, fixed: Floats, random: Floats) -> tuple[Floats, Floats]:
+    """The variances v, as (functions,), and their gradients, as (functions, parameters)."""
+    system = equations.system
+    curvature = equations.curvature
+    root = equations.covariance_root
     u_x = equations.design_effects
-    pulled = system.transform(random, curvature.factors)
-    in_fixed = (fixed - pulled @ u_x.T) @ root.T @ root
-    in_random = curvature.factor.solve(pulled) - in_fixed @ u_x
-    variance = (fixed * in_fixed).sum(axis=1) + (pulled * in_random).sum(axis=1)
+    standardised = system.transform(random, curvature.factors)
+    # The two blocks of C^-1 k.
+    in_fixed = (fixed - standardised @ u_x.T) @ root.T @ root
+    in_random = curvature.factor.solve(standardised) - in_fixed @ u_x
+    variance = (fixed * in_fixed).sum(axis=1) + (standardised * in_random).sum(axis=1)
     weights = in_fixed @ equations.x
     system.add_to_rows(equations.effects(in_random), weights)
-    return variance, equations.chain(
-        equations.form_slopes(Solved(in_random, equations.weigh(weights)))
-    )
+    solved = Solved(in_random, equations.weigh(weights))
+    return variance, equations.chain(equations.form_slopes(solved))
 
 
 def satterthwaite(fit: Fit, fixed: Floats, random: sparse.csr_array | None = None) -> Predicted:
-    """For functions with these weights on the fixed effects and on all the random ones."""
-    equations, first = equations_of(fit), fit.coordinates.fixed.stop
-    spread = fit.optimum.covariance[first:, first:]
-    system, count = equations.system, len(fixed)
-    estimate, variance = fixed @ fit.params[fit.coordinates.fixed], np.empty(count)
-    modes = (
-        np.zeros(system.size)
-        if random is None
-        else system.join([fit.posterior.terms[t].modes for t in _likelihood(fit).kept], ())
-    )
-    random = (
-        sparse.csr_array((count, system.size))
-        if random is None
-        else _likelihood(fit).in_system(random)
-    )
+    """For functions with weights of shape (functions, fixed effects) and (functions, effects)."""
+    equations = equations_of(fit)
+    system = equations.system
+    n_functions = len(fixed)
+    if random is None:
+        modes = np.zeros(system.size)
+        random = sparse.csr_array((n_functions, system.size))
+    else:
+        modes = system.join([fit.posterior.terms[t].modes for t in _likelihood(fit).kept], ())
+        random = _likelihood(fit).in_system(random)
     whitens = [term.covariance.whiten for term in system.terms]
-    gradient = np.empty((count, len(spread)))
-    size = max(_MOST_CELLS // max(fit.problem.n_rows, system.size), 1)
-    for start in range(0, count, size):
-        rows = slice(start, start + size)
-        weights = system.transform(random[rows].toarray(), whitens)
-        estimate[rows] += weights @ modes
-        variance[rows], gradient[rows] = _errors(
-            equations, fixed[rows] @ fit.coordinates.whiten, weights
+    covariance = _in_variance_parameters(fit, _observed_covariance(fit))
+
+    estimate = fixed @ fit.params[fit.coordinates.fixed]
+    variance = np.empty(n_functions)
+    gradient = np.empty((n_functions, len(covariance)))
+    batch_size = max(_MOST_CELLS // max(fit.problem.n_rows, system.size), 1)
+    for start in range(0, n_functions, batch_size):
+        batch = slice(start, start + batch_size)
+        weights = system.transform(random[batch].toarray(), whitens)
+        estimate[batch] += weights @ modes
+        variance[batch], gradient[batch] = _error_variances(
+            equations, fixed[batch] @ fit.coordinates.whiten, weights
         )
-    gradient *= _root_slopes(fit)
-    with np.errstate(divide="ignore", invalid="ignore"):
-        return Predicted(
-            estimate, variance, 2 * variance**2 / ((gradient @ spread) * gradient).sum(axis=1)
-        )
+    return Predicted(estimate, variance, _degrees_of_freedom(variance, gradient.T, covariance))
 
 
-def _expected_spread(fit: Fit, equations: Equations) -> Floats:
+def _expected_covariance(fit: Fit, equations: Equations) -> Floats:
     """W from the expected information. A variance on its boundary counts as known."""
     if not fit.plan.is_reml:
         raise NotEstimableError("Kenward and Roger's method needs a fit with reml=True.")
-    first, slopes = fit.coordinates.fixed.stop, _root_slopes(fit)
+    first = fit.coordinates.fixed.stop
+    slopes = _root_slopes(fit)
     free = np.ix_(*[fit.optimum.free[first:]] * 2)
     # The average information is the mean of the observed and the expected.
     observed = np.zeros((slopes.size,) * 2)
-    observed[free] = np.linalg.inv(fit.optimum.covariance[first:, first:][free])
-    covariances, in_covariances = _likelihood(fit).covariances, equations.slopes(True)[1]
+    observed[free] = np.linalg.inv(_observed_covariance(fit)[free])
+    covariances = _likelihood(fit).covariances
+    in_covariances = equations.slopes(True)[1]
     for span, covariance, slope in zip(
         fit.coordinates.spans, covariances, in_covariances, strict=True
     ):
         own = slice(span.at.start - first, span.at.stop - first)
         observed[own, own] += covariance.bend(fit.point[span.at], slope)
     expected = 2 * equations.average_information()[0] * np.outer(slopes, slopes) - observed
-    spread = np.zeros(expected.shape)
-    spread[free] = np.linalg.pinv(expected[free], hermitian=True)
-    return spread
+    inverse = np.zeros(expected.shape)
+    inverse[free] = np.linalg.pinv(expected[free], hermitian=True)
+    return inverse
 
 
 class SmallSample:
@@ -125,39 +152,36 @@ class SmallSample:
 
     def __init__(self, fit: Fit, expected: bool) -> None:
         self._equations = equations = equations_of(fit)
-        first, slopes = fit.coordinates.fixed.stop, _root_slopes(fit)
-        spread = fit.optimum.covariance[first:, first:]
-        spread = _expected_spread(fit, equations) if expected else spread
-        self._spread = spread * np.outer(slopes, slopes)
+        covariance = _expected_covariance(fit, equations) if expected else _observed_covariance(fit)
+        #: W, the covariance of the variance parameters.
+        self._covariance = _in_variance_parameters(fit, covariance)
         #: The fixed effects are this times independent standard normals.
         self._root = fit.coordinates.whiten @ equations.covariance_root.T
         self._solved = Solved(*(equations.covariance_root @ part for part in equations.of_design))
         #: The derivatives of the covariance of those normals, as (parameters, effects, effects).
-        self._slopes = equations.cross_slopes(self._solved)
-
-    def _df(self, variances: Floats, gradients: Floats) -> Floats:
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return 2 * variances**2 / (self._spread @ gradients * gradients).sum(axis=0)
+        self._derivatives = equations.cross_slopes(self._solved)
 
     def df(self, contrasts: Floats) -> Floats:
         """The degrees of freedom of each row."""
         rows = contrasts @ self._root
-        gradients = [np.einsum("ij,ij->i", rows @ slope, rows) for slope in self._slopes]
-        return self._df(np.einsum("ij,ij->i", rows, rows), np.array(gradients))
+        gradients = [np.einsum("ij,ij->i", rows @ slope, rows) for slope in self._derivatives]
+        variances = np.einsum("ij,ij->i", rows, rows)
+        return _degrees_of_freedom(variances, np.array(gradients), self._covariance)
 
     def df_of_pairs(self, contrasts: Floats, first: Ints, second: Ints) -> Floats:
         """The degrees of freedom of differences between the rows."""
         rows = contrasts @ self._root
         rows -= rows.mean(axis=0)
-        forms = (rows @ matrix @ rows.T for matrix in (np.eye(rows.shape[1]), *self._slopes))
+        forms = (rows @ matrix @ rows.T for matrix in (np.eye(rows.shape[1]), *self._derivatives))
         found = np.array(
             [f[first, first] + f[second, second] - 2 * f[first, second] for f in forms]
         )
-        return self._df(found[0], found[1:])
+        return _degrees_of_freedom(found[0], found[1:], self._covariance)
 
     def inflation(self) -> Floats:
         """What Kenward and Roger add to the covariance of the fixed effects."""
-        equations, (values, vectors) = self._equations, np.linalg.eigh(self._spread)
+        equations = self._equations
+        values, vectors = np.linalg.eigh(self._covariance)
         total = np.zeros((self._root.shape[1],) * 2)
         for weights in (vectors * np.sqrt(values.clip(0))).T:
             working = [
@@ -169,12 +193,14 @@ class SmallSample:
 
     def joint(self, contrasts: Floats) -> tuple[float, float]:
         """Kenward and Roger's denominator degrees of freedom, and their factor on F."""
-        basis, q = np.linalg.qr((contrasts @ self._root).T)[0], len(contrasts)
-        parts = basis.T @ self._slopes @ basis
+        q = len(contrasts)
+        basis, _ = np.linalg.qr((contrasts @ self._root).T)
+        parts = basis.T @ self._derivatives @ basis
         traces = np.trace(parts, axis1=1, axis2=2)
-        a1 = traces @ self._spread @ traces
-        a2 = (self._spread * np.tensordot(parts, parts, ((1, 2), (2, 1)))).sum()
-        b, g = (a1 + 6 * a2) / (2 * q), ((q + 1) * a1 - (q + 4) * a2) / ((q + 2) * a2)
+        a1 = traces @ self._covariance @ traces
+        a2 = (self._covariance * np.tensordot(parts, parts, ((1, 2), (2, 1)))).sum()
+        b = (a1 + 6 * a2) / (2 * q)
+        g = ((q + 1) * a1 - (q + 4) * a2) / ((q + 2) * a2)
         c1, c2, c3 = np.array([g, q - g, q + 2 - g]) / (3 * q + 2 * (1 - g))
         mean = 1 / (1 - a2 / q)
         variance = 2 / q * (1 + c1 * b) / ((1 - c2 * b) ** 2 * (1 - c3 * b))
