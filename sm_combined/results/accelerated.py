@@ -29,11 +29,14 @@ def _require_times(fit: Fit) -> None:
 def accelerated_table(fit: Fit, df: Floats, alpha: float) -> pd.DataFrame:
     """Every parameter, and then the time ratios of the fixed effects."""
     _require_times(fit)
-    coordinates, r = fit.coordinates, fit.shape_value(Role.POWER)
+    coordinates = fit.coordinates
+    r = fit.shape_value(Role.POWER)
     powers = np.zeros(fit.params.size)
-    powers[coordinates.fixed], powers[coordinates.random] = 1, 2
+    powers[coordinates.fixed] = 1
+    powers[coordinates.random] = 2
     factors = (-1 / r) ** powers
-    params, jacobian = fit.params * factors, np.diag(factors)
+    params = fit.params * factors
+    jacobian = np.diag(factors)
     jacobian[:, coordinates.mask(Role.POWER)] -= (powers * params / r)[:, None]
     covariance = jacobian @ fit.cov_params @ jacobian.T
     se = np.sqrt(covariance.diagonal().clip(0))
@@ -53,16 +56,17 @@ def accelerated_table(fit: Fit, df: Floats, alpha: float) -> pd.DataFrame:
 def accelerated_effects(fit: Fit, position: int) -> Effects:
     """The effects on log time. Their errors include that of the shape."""
     _require_times(fit)
-    (modes, errors, variances, reliabilities), r = (
-        reported_effects(fit, position),
-        fit.shape_value(Role.POWER),
-    )
-    if (place := fit.coordinates.position.get(Role.POWER)) is not None:
+    modes, error_variances, variances, reliabilities = reported_effects(fit, position)
+    r = fit.shape_value(Role.POWER)
+    place = fit.coordinates.position.get(Role.POWER)
+    if place is not None:
+        # The delta method for u / r, in which the modes u move with all the parameters.
         with_shape = fit.optimum.covariance[place] * fit.coordinates.squaring_slopes(fit.point)
-        moves = (
-            fit.posterior.terms[position].d_modes @ fit.design.terms[position].covariance.whiten.T
+        whiten = fit.design.terms[position].covariance.whiten
+        mode_derivatives = fit.posterior.terms[position].d_modes @ whiten.T
+        modes_with_shape = np.tensordot(with_shape, mode_derivatives, 1)
+        scaled = modes / r
+        error_variances = error_variances + scaled * (
+            scaled * with_shape[place] - 2 * modes_with_shape
         )
-        errors = errors + modes / r * (
-            modes / r * with_shape[place] - 2 * np.tensordot(with_shape, moves, 1)
-        )
-    return Effects(-modes / r, errors / r**2, variances / r**2, reliabilities)
+    return Effects(-modes / r, error_variances / r**2, variances / r**2, reliabilities)

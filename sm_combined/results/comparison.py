@@ -30,7 +30,9 @@ _TEST_COLUMNS = ["null", "alternative", "statistic", "df", "p", "distribution"]
 
 def _alignment(design: Design, other: Design, names: tuple[str, str]) -> Ints:
     """The order in which the rows of ``design`` are those of ``other``."""
-    pair, (index, wanted) = " and ".join(map(repr, names)), (design.index, other.index)
+    pair = " and ".join(map(repr, names))
+    index = design.index
+    wanted = other.index
     advice = "Fit both to the same complete rows."
     if type(design.response) is not type(other.response):
         raise ComparisonError(f"{pair} model different kinds of response.")
@@ -39,15 +41,14 @@ def _alignment(design: Design, other: Design, names: tuple[str, str]) -> Ints:
             f"{pair} were fitted to different rows ({len(index)} and {len(wanted)}). {advice}"
         )
     order = np.arange(len(index))
-    values, target = design.response.as_matrix(), other.response.as_matrix()
+    values = design.response.as_matrix()
+    target = other.response.as_matrix()
     relabelled = any(labels.equals(pd.RangeIndex(len(index))) for labels in (index, wanted))
     if not index.equals(wanted) and not (relabelled and np.array_equal(values, target)):
-        order = (
-            index.get_indexer(wanted)
-            if index.is_unique and wanted.is_unique
-            else order - len(order)
-        )
-        if (order < 0).any():
+        can_match = index.is_unique and wanted.is_unique
+        if can_match:
+            order = index.get_indexer(wanted)
+        if not can_match or (order < 0).any():
             only = listing(wanted.difference(index)) or "another order"
             raise ComparisonError(
                 f"{pair} were fitted to different rows: only the second has {only}. {advice}"
@@ -158,7 +159,8 @@ class Comparison:
         The statistic is a likelihood ratio. If the larger fit is by REML or adjusted, variances are
         tested on that likelihood, and fixed effects by the F that ``distribution`` shows.
         """
-        rows, fits = {}, self._fits
+        rows = {}
+        fits = self._fits
         for (null, alternative), order in self._orders.items():
             small, large = fits[null], fits[alternative]
             if not (small.is_usable and large.is_usable):
@@ -185,7 +187,8 @@ class Comparison:
         ``parameters`` counts those of the covariances and the noise. ``llf``, ``-2 log L``, ``AIC``
         and ``BIC`` are as in `to_frame`, and NaN for a fit that did not converge.
         """
-        frame, fits = self.to_frame(), self._fits.values()
+        frame = self.to_frame()
+        fits = self._fits.values()
         table = pd.DataFrame({"structure": list(map(_structure, fits))}, frame.columns)
         table["parameters"] = [fit.params.size - fit.coordinates.fixed.stop for fit in fits]
         table["llf"] = -frame.loc["-2 log L"] / 2
@@ -242,7 +245,8 @@ class Comparison:
         -------
         statsmodels.iolib.summary.Summary
         """
-        frame, over_time = self.to_frame(), any(map(_has_trajectory, self._fits.values()))
+        frame = self.to_frame()
+        over_time = any(map(_has_trajectory, self._fits.values()))
         estimates = self._structure_panel() if over_time else self._estimate_panel(frame)
         tests = [
             [label, f"{statistic:.2f}", str(df), probability(p), law]
@@ -256,9 +260,8 @@ class Comparison:
             )
         elif not tests:
             notes.append("No converged model is nested in another, so there is no test.")
-        for null, larger in self.tests[self.tests.statistic.isna()][
-            ["null", "alternative"]
-        ].to_numpy():
+        untested = self.tests[self.tests.statistic.isna()]
+        for null, larger in zip(untested["null"], untested["alternative"], strict=True):
             notes.append(
                 f"{larger} is at a maximum below {null}. Refit it with other start_params."
             )

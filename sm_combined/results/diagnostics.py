@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from sm_combined.arrays import Floats
 from sm_combined.inference.diagnostics import check_statistics
 from sm_combined.inference.replicates import require_simulable
 from sm_combined.results.bootstrap import failure_notes, replicate, whole_seed
@@ -15,33 +16,52 @@ from sm_combined.results.context import HasContext
 from sm_combined.results.text import Panel, Report, number, probability
 
 _COLUMNS = ["observed", "lower", "upper", "p", "flagged"]
-# What it means if a statistic is too low, and if it is too high.
+_ROUNDING = 1e-9
+
+
+class _Advice(NamedTuple):
+    """What a flagged check means. One whose statistic cannot be too low is one-sided."""
+
+    too_low: str | None
+    too_high: str
+
+
 _ADVICE = {
-    "dispersion": (
+    "dispersion": _Advice(
         "The outcomes vary less than the model allows. For counts, see method='moments'.",
         "The outcomes vary more than the model allows. Try overdispersion, or a missing term.",
     ),
-    "zeros": (
+    "zeros": _Advice(
         "There are fewer zeros than the model expects.",
         "There are more zeros than the model expects. For counts, try inflation='~ 1'.",
     ),
-    "distribution": ("", "The residuals do not have the model's distribution. See plot_qq()."),
-    "normality": (
-        "",
-        "These effects are not normal: look for outliers or clusters in plot_qq(term).",
+    "distribution": _Advice(
+        None, "The residuals do not have the model's distribution. See plot_qq()."
+    ),
+    "normality": _Advice(
+        None, "These effects are not normal: look for outliers or clusters in plot_qq(term)."
     ),
 }
 
 
-def _test(name: str, seen: float, expected: float, gaps: np.ndarray, alpha: float) -> list[Any]:
+def _advice(check: str) -> _Advice:
+    """For a check such as "zeros" or "normality(sire)"."""
+    return _ADVICE[check.partition("(")[0]]
+
+
+def _test(name: str, seen: float, expected: float, gaps: Floats, alpha: float) -> list[Any]:
     """Set the gap between what is seen and expected against those of the refits."""
-    gaps, sides = gaps[~np.isnan(gaps)], 1 + bool(_ADVICE[name.split("(")[0]][0])
+    gaps = gaps[~np.isnan(gaps)]
     if np.isnan(seen) or not gaps.size:
         return [seen, np.nan, np.nan, np.nan, False]
-    counts = [(gaps >= seen - expected).sum(), (gaps <= seen - expected).sum()][:sides]
-    p = min(sides * (1 + min(counts)) / (1 + gaps.size), 1)
-    lower, upper = expected + np.quantile(gaps, [alpha / 2, 1 - alpha / sides])
-    return [seen, max(lower, 0) * (sides - 1), upper, p, p <= alpha]
+    # A Monte Carlo p-value counts the data as one more draw.
+    p_high = (1 + (gaps >= seen - expected).sum()) / (1 + gaps.size)
+    p_low = (1 + (gaps <= seen - expected).sum()) / (1 + gaps.size)
+    if _advice(name).too_low is None:
+        return [seen, 0.0, expected + np.quantile(gaps, 1 - alpha), p_high, p_high <= alpha]
+    p = min(2 * min(p_low, p_high), 1)
+    lower, upper = expected + np.quantile(gaps, [alpha / 2, 1 - alpha / 2])
+    return [seen, max(lower, 0), upper, p, p <= alpha]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -73,7 +93,7 @@ class Diagnostics:
         n_jobs: int | None,
         progress: bool,
     ) -> Diagnostics:
-        if (nrep + 1) * alpha < 2 - 1e-9:
+        if (nrep + 1) * alpha < 2 - _ROUNDING:
             raise ValueError(
                 f"With {nrep} refits no two-sided check can be flagged. It takes "
                 f"{2 / alpha - 1:.0f}."
@@ -102,14 +122,15 @@ class Diagnostics:
         -------
         statsmodels.iolib.summary.Summary
         """
-        rows, notes = [], []
+        rows = []
+        notes = []
         for name, seen, lower, upper, p, flagged in self.tests.itertuples():
-            show = (lambda x: f"{x:.0f}") if name == "zeros" else number
-            rows.append([name, *map(show, (seen, lower, upper)), probability(p), "*" * flagged])
+            cells = [f"{x:.0f}" if name == "zeros" else number(x) for x in (seen, lower, upper)]
+            rows.append([name, *cells, probability(p), "*" if flagged else ""])
             if flagged:
-                notes.append(
-                    f"{name}: {_ADVICE[name.split('(')[0]][int(2 * seen > lower + upper)]}"
-                )
+                advice = _advice(name)
+                is_high = advice.too_low is None or seen > (lower + upper) / 2
+                notes.append(f"{name}: {advice.too_high if is_high else advice.too_low}")
         if self.tests.p.isna().any():
             notes.append("Effects whose variance is zero have no distribution to check.")
         header = ["", "observed", "expected from", "to", "p", ""]

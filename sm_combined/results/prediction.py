@@ -49,10 +49,10 @@ def _quantity(fit: Fit, which: str, times: Any, q: Any) -> tuple[Quantity, Any]:
     choose("which", which, QUANTITIES)
     if (times is not None and which != "survival") or (q is not None and which != "quantile"):
         raise ValueError("times= goes with which='survival', and q= with which='quantile'.")
-    if which not in ("survival", "quantile"):
-        return (lambda eta, s, shapes: eta) if which == "linear" else getattr(
-            fit.family, which
-        ), None
+    if which == "linear":
+        return lambda eta, s, shapes: eta, None
+    if which in ("mean", "variance"):
+        return getattr(fit.family, which), None
     if not fit.family.is_time:
         raise ValueError(f"which={which!r} is for models of times.")
     fit.require_distribution("survival curves or quantiles")
@@ -83,7 +83,8 @@ def predict(
     fit: Fit, rows: Rows, which: str, terms: Terms, times: Any = None, q: Any = None, name: str = ""
 ) -> pd.Series | pd.DataFrame:
     """A value for each row, or a column of them for each of several times or shares."""
-    (quantity, given), label = _quantity(fit, which, times, q), f"{name} {which}"
+    quantity, given = _quantity(fit, which, times, q)
+    label = f"{name} {which}"
     values = RowEstimate(fit, rows, quantity, *terms).estimate
     values = on_all_rows(rows, _in_the_limit(fit, values, infinite_part(fit, rows.exog), which))
     if np.ndim(given):
@@ -109,14 +110,17 @@ class Prediction:
     """
 
     def __init__(self, estimate: RowEstimate, which: str, df: Floats) -> None:
-        fit, rows = estimate.fit, estimate.rows
+        fit = estimate.fit
+        rows = estimate.rows
         scales = {"mean": fit.family.mean_scale, "linear": "identity", "survival": "survival"}
-        self._scale, self._index = scales.get(which, "log"), rows.index
+        self._scale = scales.get(which, "log")
+        self._index = rows.index
         infinite = infinite_part(fit, rows.exog)
         predicted = _in_the_limit(fit, estimate.estimate, infinite, which)
         self.predicted = self.predicted_mean = on_all_rows(rows, predicted)
         self.se = self.se_mean = on_all_rows(rows, np.where(infinite == 0, estimate.se(), np.nan))
-        self.df, self._noise = on_all_rows(rows, df), None
+        self.df = on_all_rows(rows, df)
+        self._noise = None  # the residual variance of each row, in a linear model
         if (
             fit.family.is_linear
             and which == "mean"
@@ -146,8 +150,8 @@ class Prediction:
             raise NotEstimableError("For the limits of a new record, take quantiles of simulate().")
         se = np.sqrt(self.se**2 + self._noise) if obs else self.se
         distinct, position = np.unique(self.df, return_inverse=True)
-        reach = critical_value(alpha, distinct)[position] * se
-        return np.column_stack(limits_on_scale(self._scale, self.predicted, reach))
+        margin = critical_value(alpha, distinct)[position] * se
+        return np.column_stack(limits_on_scale(self._scale, self.predicted, margin))
 
     def summary_frame(self, alpha: float = 0.05) -> pd.DataFrame:
         """The table, with the column names of statsmodels' GLM and OLS.
@@ -164,7 +168,7 @@ class Prediction:
             ``obs_ci_lower, obs_ci_upper``.
         """
         columns = {"mean": self.predicted, "mean_se": self.se}
-        for name in ("mean", "obs")[: 1 + (self._noise is not None)]:
+        for name in ["mean"] if self._noise is None else ["mean", "obs"]:
             lower, upper = self.conf_int(name == "obs", alpha).T
             columns |= {f"{name}_ci_lower": lower, f"{name}_ci_upper": upper}
         return pd.DataFrame(columns, self._index)

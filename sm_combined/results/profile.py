@@ -23,6 +23,9 @@ from sm_combined.plotting import axes, literal
 from sm_combined.results.context import HasContext
 
 _CURVE = np.arange(1, 9) * 0.375  # roots of the deviance at which a curve is traced
+# How nearly a search must meet its root of the deviance. A curve is interpolated, so needs less.
+_LIMIT_TOLERANCE = 2e-3
+_CURVE_TOLERANCE = 0.1
 
 
 def _functions(fit: Fit, what: Any) -> list[tuple[str, Function, int]]:
@@ -54,9 +57,10 @@ def _walks(
     found = []
     functions = _functions(own, what)
     for position, side in tasks:
-        fit, function = own, functions[position][1]
+        fit = own
+        label, function, place = functions[position]
         jacobian = function.jacobian(fit.params, fit.standard_errors)
-        if infinite_part(fit, jacobian[[functions[position][2]], fit.coordinates.fixed])[0] != 0:
+        if infinite_part(fit, jacobian[[place], fit.coordinates.fixed])[0] != 0:
             found.append((np.nan, np.empty((0, 2))))  # there is no maximum to walk away from
             continue
         if fit.plan.is_reml and jacobian[:, fit.coordinates.fixed].any():
@@ -64,8 +68,9 @@ def _walks(
             if by_ml is None:
                 by_ml = estimate(results._context.model_problem, request, own.params, MOST_STEPS)
             fit = by_ml
-        walk = Walk(fit, _target(fit, *functions[position]), side)
-        limits = [walk.reach(root, 2e-3 if len(roots) == 1 else 0.1) for root in roots]
+        walk = Walk(fit, _target(fit, label, function, place), side)
+        tolerance = _LIMIT_TOLERANCE if len(roots) == 1 else _CURVE_TOLERANCE
+        limits = [walk.reach(root, tolerance) for root in roots]
         found.append((limits[-1], np.array([(s.value, side * s.root) for s in walk.stations])))
     return found
 
@@ -153,7 +158,8 @@ class Profile:
             )
         from scipy import interpolate
 
-        curve, limits = self.to_frame(), self.conf_int(alpha).iloc[0]
+        curve = self.to_frame()
+        limits = self.conf_int(alpha).iloc[0]
         if curve.empty:
             raise NotEstimableError(f"{self._labels[0]} has no finite estimate, and so no profile.")
         curve = curve[curve.value.diff().fillna(np.inf) > 1e-6 * np.ptp(curve.value)]

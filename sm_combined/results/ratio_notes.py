@@ -25,11 +25,14 @@ _MOST_ROWS_TIMES_PARAMETERS = 300_000
 _MOST_RELATIVES = 1_000
 _MOST_IN_A_NOTE = 4  # values
 _MOST_BY_CHANCE = 1.5  # a heritability of individuals that sampling error hardly explains
+_NOTICEABLE = 0.02  # a relative change in the genetic variance that is worth a note
+_ROUNDING = 1e-12
 
 
 def _has_means(name: str, source: RatioEstimate) -> bool:
     """Whether this is the heritability of records of replicated genotypes, in a whole trial."""
-    fit, term = source.fit, source.fit.design.terms[source.terms[0]]
+    fit = source.fit
+    term = fit.design.terms[source.terms[0]]
     if name != "heritability" or source.definition == "mean" or len(source.terms) > 1:
         return False
     if source.multiple > 1 or not source.averaged or (term.is_by_occasion and source.cells is None):
@@ -49,7 +52,8 @@ def _is_quick(source: RatioEstimate) -> bool:
 
 def other_definitions(name: str, source: RatioEstimate) -> list[str]:
     """Those to print below the one that was asked for."""
-    fit, others = source.fit, []
+    fit = source.fit
+    others = []
     has_scales = not fit.family.is_linear and fit.family.has_variance(fit.shapes)
     if name == "heritability" and source.definition != "mean" and has_scales:
         others = [other for other in fit.family.definitions if other != source.definition]
@@ -99,7 +103,7 @@ def _genetic_notes(name: str, source: RatioEstimate, shown: list[str]) -> Iterat
         yield f"The additive variance is taken as {source.multiple} times that of {numerator}."
     elif name == "heritability" and _may_be_families(source):
         yield _family_note(source)
-    if any(abs(term.variance_factor - 1) > 0.02 for term in terms):
+    if any(abs(term.variance_factor - 1) > _NOTICEABLE for term in terms):
         other = ", ".join(map(number, replace(source, in_base=not source.in_base).estimate))
         measured = "the individuals that were measured"
         base = "a base population whose relationship matrix has a diagonal of 1"
@@ -111,7 +115,8 @@ def _genetic_notes(name: str, source: RatioEstimate, shown: list[str]) -> Iterat
 
 def ratio_notes(name: str, source: RatioEstimate, shown: list[str]) -> Iterator[str]:
     """The sentences below the table, which has these definitions."""
-    fit, definition = source.fit, source.definition
+    fit = source.fit
+    definition = source.definition
     if fit.family.is_linear:
         meanings = [
             f"mean: {_MEANINGS[d]}"
@@ -136,7 +141,7 @@ def ratio_notes(name: str, source: RatioEstimate, shown: list[str]) -> Iterator[
     if (source.estimate > 1).any():
         yield "A value above 1 is sampling error, or families share more than genes."
     low, high = source.by_row.min(), source.by_row.max()
-    if source.averaged and source.cells is None and high - low > 1e-12:
+    if source.averaged and source.cells is None and high - low > _ROUNDING:
         yield (
             f"Each value is a mean over the {source.by_row.size} fitted rows, each at its own "
             f"covariates. Over them, {definition} runs from {number(low)} to {number(high)}."

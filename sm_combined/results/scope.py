@@ -21,6 +21,9 @@ from sm_combined.labels import plain_label
 from sm_combined.memory import require_memory
 from sm_combined.results.prediction import SUBMODELS
 
+# An entry of the design matrix takes 8 bytes, and is held about three times as rows are joined.
+_BYTES_PER_ENTRY = 24.0
+
 
 @dataclass(frozen=True)
 class Scope:
@@ -51,7 +54,8 @@ def with_effects(fit: Fit, terms: tuple[int, ...], needs_all: bool = False) -> B
 
 def fitted_scope(fit: Fit, terms: tuple[int, ...], needs_all: bool = False) -> Scope:
     """The mean over the fitted rows; by level, if these terms have a covariance over a factor."""
-    usable, rows = with_effects(fit, terms, needs_all), fit.design.own_rows()
+    usable = with_effects(fit, terms, needs_all)
+    rows = fit.design.own_rows()
     rows = rows if usable.all() else rows.take(np.flatnonzero(usable))
     factors = list(dict.fromkeys(name for t in terms for name in unordered_factors(fit.design, t)))
     if not factors:
@@ -72,7 +76,8 @@ def by_level(fit: Fit, terms: tuple[int, ...], at: Any) -> Any:
 
 def _factors_of_variances(fit: Fit) -> set[str]:
     """The factors for each of whose levels a random term or the dispersion has a variance."""
-    design, encoder = fit.design, fit.design.encoder
+    design = fit.design
+    encoder = design.encoder
     if not isinstance(encoder, FormulaEncoder):
         return set()
     factors = {name for t in range(len(design.terms)) for name in unordered_factors(design, t)}
@@ -90,7 +95,8 @@ def labelled_by_level(fit: Fit, scope: Scope, at: Any) -> Scope:
     """
     if not isinstance(at, Mapping):
         return scope
-    conditions, factors = as_frame(at), _factors_of_variances(fit)
+    conditions = as_frame(at)
+    factors = _factors_of_variances(fit)
     levels = conditions[[name for name in conditions if name in factors]]
     if levels.empty or levels.duplicated().any():
         return scope
@@ -120,7 +126,7 @@ def _partial_scope(
     fit: Fit, terms: tuple[int, ...], new: NewData, conditions: pd.DataFrame
 ) -> Scope:
     """For each condition, the fitted rows with its values put in."""
-    n_bytes = 24.0 * len(conditions) * fit.design.exog.size
+    n_bytes = _BYTES_PER_ENTRY * len(conditions) * fit.design.exog.size
     require_memory(n_bytes, "Averaging over what at= leaves out", "Name every variable in at=.")
     # A bad value is reported for its row of at=, and not for every fitted row.
     example = fit.design.encoder.fitted_table().iloc[np.zeros(len(conditions), int)]
@@ -143,13 +149,15 @@ def _partial_scope(
 
 def given_scope(fit: Fit, terms: tuple[int, ...], new: NewData) -> Scope:
     """The rows of ``at=``, averaged over the variables that they leave out."""
-    design, at = fit.design, new.exog
+    design = fit.design
+    at = new.exog
     if isinstance(at, Mapping) and (stray := at.keys() - design.encoder.columns(at)):
         raise ValueError(f"at= has {listing(stray)}, which the model does not use.")
     try:
         rows = design.rows(replace(new, submodels=SUBMODELS))
         scope = Scope(rows, averaged=False, labels=rows.index)
-        index, incomplete = rows.index, ~rows.complete
+        index = rows.index
+        incomplete = ~rows.complete
     except (FormulaError, MissingArgumentError):  # some variable is not named
         has_arguments = any(value is not None for value in new.arguments.values())
         if not isinstance(design.encoder, FormulaEncoder) or has_arguments:
@@ -158,7 +166,8 @@ def given_scope(fit: Fit, terms: tuple[int, ...], new: NewData) -> Scope:
         conditions = conditions[[name for name in conditions if design.encoder.columns([name])]]
         if conditions.empty:
             raise
-        index, incomplete = conditions.index, conditions.isna().any(axis=1).to_numpy()
+        index = conditions.index
+        incomplete = conditions.isna().any(axis=1).to_numpy()
         if not incomplete.any():
             scope = _partial_scope(fit, terms, new, conditions)
     if not index.size:

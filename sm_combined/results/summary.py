@@ -24,20 +24,23 @@ _LARGE_VARIANCE = 0.1  # of the log mean; above it, intervals by moments cover u
 
 def integration_shortfall(fit: Fit) -> str | None:
     """What to tell the user if the rule that we chose is less accurate than we promise."""
-    error, points = fit.optimum.integration_error, fit.optimum.state.points
+    error = fit.optimum.integration_error
+    points = fit.optimum.state.points
     if not fit.falls_short or fit.optimum.failure:
         return None
     distance = f"about {error:.1g} from" if np.isfinite(error) else "an unknown distance from"
     advice = ' Pass method="quad" to spend more.' if fit.plan.request.method == "auto" else ""
+    noun = "points" if points > 1 else "point"
     return (
-        f"With {points} point{'s' * (points > 1)}, the most that is affordable here, the "
+        f"With {points} {noun}, the most that is affordable here, the "
         f"log-likelihood is {distance} the integral.{advice}"
     )
 
 
 def method_name(fit: Fit) -> str:
     """How the normal effects were integrated out, or the method that needs no integral."""
-    plan, optimum = fit.plan, fit.optimum
+    plan = fit.plan
+    optimum = fit.optimum
     if not plan.has_likelihood:
         return "moments" if plan.is_by_moments else plan.request.method.upper()
     if plan.integrator in (Integrator.CLOSED_FORM, Integrator.PROPAGATION):
@@ -47,78 +50,81 @@ def method_name(fit: Fit) -> str:
     return (Integrator.LAPLACE if is_laplace else Integrator.QUADRATURE).value
 
 
-def _overview(fit: Fit, response: str, df_method: str) -> Panel:
-    design, statistics, restricted = (
-        fit.design,
-        fit_statistics(fit),
-        fit.plan.is_reml,
-    )
-    left = {"Dep. Variable": response, "Model": fit.code, "Method": "REML" if restricted else "ML"}
-    if fit.plan.is_adjusted:
-        left["Method"] = "Adjusted (REML)"
+def _method_entries(fit: Fit, response: str, df_method: str) -> dict[str, str]:
+    """The left half of the overview: the model, and how it was fitted."""
+    plan = fit.plan
+    design = fit.design
+    entries = {"Dep. Variable": response, "Model": fit.code}
+    if not plan.has_likelihood:
+        entries["Method"] = method_name(fit)
+    elif plan.is_adjusted:
+        entries["Method"] = "Adjusted (REML)"
+    else:
+        entries["Method"] = "REML" if plan.is_reml else "ML"
     if design.response.trials is not None:
-        left["Link"] = fit.family.mean_scale
-    has_likelihood = fit.plan.has_likelihood
-    if not has_likelihood or not fit.family.is_linear:
-        left["Integration" if has_likelihood else "Method"] = method_name(fit)
-    if has_likelihood and fit.problem.likelihood.dimensions:
-        left["Quadrature points"] = str(fit.optimum.state.points)
-    right = {"No. Observations": len(design.index), "Obs. not used": design.n_dropped}
-    right |= design.response.tally()
+        entries["Link"] = fit.family.mean_scale
+    if plan.has_likelihood and not fit.family.is_linear:
+        entries["Integration"] = method_name(fit)
+    if plan.has_likelihood and fit.problem.likelihood.dimensions:
+        entries["Quadrature points"] = str(fit.optimum.state.points)
+    if len(design.terms) == 1:
+        entries["Subject variable"] = design.terms[0].name
+    for term in design.terms:
+        if term.relationship:
+            entries[f"Relatives of {term.name}"] = f"{term.relationship.kind} of {len(term.levels)}"
+    if df_method == "nesting":
+        entries["DF method"] = "Containment, by nesting"
+    elif df_method != "subjects":
+        entries["DF method"] = df_method.capitalize()
+    if fit.reporting.clusters is not None:
+        entries["Covariance"] = f"Sandwich, {fit.reporting.clusters.max() + 1} clusters"
+    entries["Converged"] = "Yes" if fit.optimum.failure is None else "No"
+    entries["Parameters"] = str(fit.params.size)
+    if plan.has_likelihood:
+        entries["Log-Likelihood"] = f"{fit.llf:.3f}"
+    return entries
+
+
+def _data_entries(fit: Fit) -> dict[str, str]:
+    """The right half of the overview: the size of the data, and the fit statistics."""
+    design = fit.design
+    counts = {"No. Observations": len(design.index), "Obs. not used": design.n_dropped}
+    counts |= design.response.tally()
     for term in design.terms:
         if len(design.terms) == 1:
-            left["Subject variable"] = term.name
-            right |= {"Subjects": term.n_recorded, "Max obs. per subject": term.sizes.max()}
+            counts |= {"Subjects": term.n_recorded, "Max obs. per subject": term.sizes.max()}
         else:
-            right[f"Levels of {term.name}"] = term.n_recorded
-        if term.relationship:
-            left[f"Relatives of {term.name}"] = f"{term.relationship.kind} of {len(term.levels)}"
-    if df_method != "subjects":
-        left["DF method"] = (
-            "Containment, by nesting" if df_method == "nesting" else df_method.capitalize()
-        )
-    if fit.reporting.clusters is not None:
-        left["Covariance"] = f"Sandwich, {fit.reporting.clusters.max() + 1} clusters"
-    left["Converged"] = "Yes" if fit.optimum.failure is None else "No"
-    left["Parameters"] = str(fit.params.size)
-    left |= {"Log-Likelihood": f"{fit.llf:.3f}"} if has_likelihood else {}
-    labels = {"BIC": f"BIC ({'subjects' if design.terms else 'rows'})"}
-    labels |= {"-2 log L": "-2 res log L"} if restricted else {}
-    criteria = {
-        labels.get(name, name): f"{value:.{1 if has_likelihood else 2}f}"
-        for name, value in statistics.items()
-    }
-    pairs = zip_longest(left.items(), (right | criteria).items(), fillvalue=("", ""))
-    rows = [[a and f"{a}:", b, c and f" {c}:", str(d)] for (a, b), (c, d) in pairs]
+            counts[f"Levels of {term.name}"] = term.n_recorded
+    entries = {name: str(count) for name, count in counts.items()}
+
+    labels = {"BIC": "BIC (subjects)" if design.terms else "BIC (rows)"}
+    if fit.plan.is_reml:
+        labels["-2 log L"] = "-2 res log L"
+    decimals = 1 if fit.plan.has_likelihood else 2
+    for name, value in fit_statistics(fit).items():
+        entries[labels.get(name, name)] = f"{value:.{decimals}f}"
+    return entries
+
+
+def _overview(fit: Fit, response: str, df_method: str) -> Panel:
+    left = [(f"{name}:", text) for name, text in _method_entries(fit, response, df_method).items()]
+    right = [(f" {name}:", text) for name, text in _data_entries(fit).items()]
+    rows = [[*a, *b] for a, b in zip_longest(left, right, fillvalue=("", ""))]
     return Panel(rows, "lrlr")
 
 
 def coefficient_panel(table: pd.DataFrame, alpha: float) -> Panel:
     """A `wald_table` as text."""
     use_t = not np.isinf(table["df"]).all()
-    letter = "t" if use_t else "z"
-    rows = [
-        [
-            str(name),
-            number(estimate),
-            number(se),
-            *[f"{df:.4g}" if df < 1000 else f"{df:.0f}"] * int(use_t),
-            "." if np.isnan(t) else f"{t:.2f}",
-            probability(p),
-            number(lower),
-            number(upper),
-        ]
-        for name, estimate, se, df, t, p, lower, upper in table.itertuples()
-    ]
-    header = [
-        "",
-        "coef",
-        "std err",
-        *["DF"] * int(use_t),
-        letter,
-        f"P>|{letter}|",
-        *limit_headings(alpha),
-    ]
+    rows = []
+    for name, estimate, se, df, t, p, lower, upper in table.itertuples():
+        row = [str(name), number(estimate), number(se)]
+        if use_t:
+            row.append(f"{df:.4g}" if df < 1000 else f"{df:.0f}")
+        row += ["." if np.isnan(t) else f"{t:.2f}", probability(p), number(lower), number(upper)]
+        rows.append(row)
+    test_headings = ["DF", "t", "P>|t|"] if use_t else ["z", "P>|z|"]
+    header = ["", "coef", "std err", *test_headings, *limit_headings(alpha)]
     return Panel(rows, "l" + "r" * (len(header) - 1), header)
 
 
@@ -130,7 +136,9 @@ def _variance_parts(fit: Fit, limits: Floats, alpha: float) -> Panel:
         reciprocals["gamma_variance"] += " (1/variance)"
     rows = []
     for i in range(fit.coordinates.fixed.stop, fit.params.size):
-        name, estimate, se = fit.coordinates.names[i], fit.params[i], fit.standard_errors[i]
+        name = fit.coordinates.names[i]
+        estimate = fit.params[i]
+        se = fit.standard_errors[i]
         rows.append([name, *map(number, (estimate, se, *limits[i]))])
         if name in reciprocals and fit.coordinates.is_bounded[i]:
             with np.errstate(divide="ignore"):
@@ -153,10 +161,8 @@ def _moment_notes(fit: Fit) -> Iterator[str]:
         "effect rests on a few groups, those of the fixed effects come from the fitted covariance."
     )
     if fit.family.shape(Role.POWER):
-        yield (
-            "Two moments do not identify the Weibull shape, so it is the likelihood's."
-            + " The ICC does not depend on it." * fit.family.overdispersion
-        )
+        note = "Two moments do not identify the Weibull shape, so it is the likelihood's."
+        yield f"{note} The ICC does not depend on it." if fit.family.overdispersion else note
     if (
         fit.params[fit.coordinates.random].sum()
         > _LARGE_VARIANCE * fit.shape_value(Role.POWER) ** 2
@@ -198,7 +204,9 @@ def _notes(fit: Fit) -> Iterator[str]:
             "with a correlation of 1 or -1, and the standard errors take that as given."
         )
     yield from filter(None, [underdispersion_note(fit)])
-    negative = [*fit.negative_terms, *["the gamma effect"] * fit.has_negative_gamma]
+    negative = list(fit.negative_terms)
+    if fit.has_negative_gamma:
+        negative.append("the gamma effect")
     if negative:
         yield (
             f"The variance component of {' and of '.join(negative)} is negative. No such effect "

@@ -19,9 +19,10 @@ def wald_table(
 ) -> pd.DataFrame:
     """``estimate, se, df, t, p, lower, upper``."""
     with np.errstate(divide="ignore", invalid="ignore"):
-        t, reach = estimate / se, critical_value(alpha, df) * se
+        t = estimate / se
+        margin = critical_value(alpha, df) * se
     columns = {"estimate": estimate, "se": se, "df": df, "t": t, "p": two_sided_p(t, df)}
-    return pd.DataFrame(columns | {"lower": estimate - reach, "upper": estimate + reach}, index)
+    return pd.DataFrame(columns | {"lower": estimate - margin, "upper": estimate + margin}, index)
 
 
 def ratio_table(fixed: pd.DataFrame, link: str) -> pd.DataFrame:
@@ -56,7 +57,7 @@ def blup_table(
     term: RandomTerm, effects: Effects, ascending: bool, times: pd.Index | None = None
 ) -> pd.DataFrame:
     """``estimate, se, reliability, rank`` by level, or by level and effect."""
-    modes, errors, _, reliabilities = effects
+    modes, error_variances, _, reliabilities = effects
     index = pd.Index(term.levels, name=term.name, tupleize_cols=False)
     if times is not None:
         index = pd.MultiIndex.from_product([index, times])
@@ -64,7 +65,7 @@ def blup_table(
         index = pd.MultiIndex.from_product([index, term.effects], names=[term.name, "effect"])
     columns = {
         "estimate": modes,
-        "se": np.sqrt(errors),
+        "se": np.sqrt(error_variances),
         "reliability": reliabilities,
     }
     lacking = np.zeros(modes.shape, bool)
@@ -80,13 +81,16 @@ def covariance_tables(fit: Fit) -> dict[str, pd.DataFrame]:
     """The covariance matrix of each random term, by its name."""
     tables = {}
     for span in fit.coordinates.spans:
-        matrix, effects = span.term.covariance.matrix(fit.point[span.at]), span.term.effects
-        tables[span.term.name] = pd.DataFrame(matrix, effects, effects)
+        term = span.term
+        matrix = term.covariance.matrix(fit.point[span.at])
+        tables[term.name] = pd.DataFrame(matrix, term.effects, term.effects)
     return tables
 
 
 def _pseudo_statistics(fit: Fit) -> pd.Series:
-    likelihood, restricted = fit.problem.likelihood, fit.plan.is_restricted
+    likelihood = fit.problem.likelihood
+    restricted = fit.plan.is_restricted
+    df = fit.problem.n_rows - (fit.coordinates.fixed.stop if restricted else 0)
     assert isinstance(likelihood, GaussianLikelihood)
     equations = likelihood.equations(fit.optimum.state.evaluation.params)
     chi_square = equations.chi_square() if equations else np.nan
@@ -94,8 +98,7 @@ def _pseudo_statistics(fit: Fit) -> pd.Series:
         {
             "-2 res log PL" if restricted else "-2 log PL": -2 * fit.llf,
             "Gener. chi-square": chi_square,
-            "Gener. chi-square / DF": chi_square
-            / (fit.problem.n_rows - restricted * fit.coordinates.fixed.stop),
+            "Gener. chi-square / DF": chi_square / df,
         }
     )
 
@@ -104,13 +107,15 @@ def fit_statistics(fit: Fit) -> pd.Series:
     """SAS's criteria: AICC counts rows and BIC subjects. Under REML, fixed effects do not count."""
     if fit.plan.is_pseudo:
         return _pseudo_statistics(fit)
-    absorbed = fit.coordinates.fixed.stop * (fit.plan.is_reml)
-    deviance, count, rows = -2 * fit.llf, fit.params.size - absorbed, fit.problem.n_rows - absorbed
-    spare = rows - count - 1
+    n_uncounted = fit.coordinates.fixed.stop if fit.plan.is_reml else 0
+    n_params = fit.params.size - n_uncounted
+    n_rows = fit.problem.n_rows - n_uncounted
+    deviance = -2 * fit.llf
+    spare = n_rows - n_params - 1
     criteria = {
         "-2 log L": deviance,
-        "AIC": deviance + 2 * count,
-        "AICC": deviance + 2 * count * rows / spare if spare > 0 else np.nan,
-        "BIC": deviance + count * np.log(fit.n_subjects if fit.design.terms else rows),
+        "AIC": deviance + 2 * n_params,
+        "AICC": deviance + 2 * n_params * n_rows / spare if spare > 0 else np.nan,
+        "BIC": deviance + n_params * np.log(fit.n_subjects if fit.design.terms else n_rows),
     }
     return pd.Series(criteria if fit.plan.has_likelihood else {}, dtype=float)

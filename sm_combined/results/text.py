@@ -143,7 +143,8 @@ class Report(Summary):
 
     def __init__(self, title: str, panels: Sequence[Panel], notes: Sequence[str]) -> None:
         super().__init__()
-        self._title, self._notes = title, list(notes)
+        self._title = title
+        self._notes = list(notes)
         self._panels = [panel for panel in panels if panel.rows]
         self._width = max(WIDTH, *(panel.natural_width() for panel in self._panels))
         titles = [title, *[None] * len(self._panels)]
@@ -178,7 +179,8 @@ class FrameReport(summary2.Summary):
 
     def __init__(self, report: Report, estimates: pd.DataFrame) -> None:
         super().__init__()
-        self._report, self.title = report, report._title
+        self._report = report
+        self.title = report._title
         self.add_df(pd.DataFrame(report._panels[0].rows), index=False, header=False)
         self.add_df(estimates)
 

@@ -37,7 +37,8 @@ def _places(times: pd.Index, *scales: Any) -> np.ndarray:
 def _band(ax: Axes, table: pd.DataFrame, is_continuous: bool) -> Any:
     """Draw ``estimate`` between ``lower`` and ``upper``, and give its line."""
     table = _in_order(table)
-    x, style = _places(table.index, ax.xaxis), "-" if is_continuous else "o-"
+    x = _places(table.index, ax.xaxis)
+    style = "-" if is_continuous else "o-"
     is_curve = _is_numeric(table.index) and len(table) > 1
     (line,) = ax.plot(x, table["estimate"], style if is_curve else "o", markersize=4)
     if is_curve:
@@ -61,7 +62,8 @@ def correlation(matrix: pd.DataFrame, title: str, ax: Axes | None) -> Figure:
     """A map of the correlations, on a diverging scale if some are negative."""
     figure, ax = axes(ax)
     matrix = _in_order(_in_order(matrix).T)
-    x, lowest = _places(matrix.index, ax.xaxis, ax.yaxis), matrix.fillna(1).to_numpy().min()
+    x = _places(matrix.index, ax.xaxis, ax.yaxis)
+    lowest = matrix.fillna(1).to_numpy().min()
     colours, floor = ("RdBu_r", -1) if lowest < 0 else ("viridis", 0)
     mesh = ax.pcolormesh(x, x, matrix, cmap=colours, vmin=floor, vmax=1, shading="nearest")
     figure.colorbar(mesh, ax=ax, label="Correlation")
@@ -72,8 +74,8 @@ def correlation(matrix: pd.DataFrame, title: str, ax: Axes | None) -> Figure:
 def curves(table: pd.DataFrame, alpha: float, is_continuous: bool, ax: Axes | None) -> Figure:
     """A predicted curve for each level in a table of BLUPs."""
     figure, ax = axes(ax)
-    reach = critical_value(alpha, np.inf) * table["se"]
-    table = table.assign(lower=table["estimate"] - reach, upper=table["estimate"] + reach)
+    margin = critical_value(alpha, np.inf) * table["se"]
+    table = table.assign(lower=table["estimate"] - margin, upper=table["estimate"] + margin)
     lines = {
         literal(level): _band(ax, own.droplevel(0), is_continuous)
         for level, own in table.groupby(level=0, sort=False)
