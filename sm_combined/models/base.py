@@ -29,6 +29,7 @@ from sm_combined.inference.reporting import read_reporting, reported
 from sm_combined.models import storage
 from sm_combined.models.arguments import family_of, formula_source
 from sm_combined.models.likelihood import ModelLikelihood, as_vector
+from sm_combined.results.base import MixedResults
 from sm_combined.results.results import CombinedResults, CombinedResultsWrapper
 from sm_combined.results.summary import integration_shortfall
 
@@ -37,7 +38,7 @@ class CombinedModel(ModelLikelihood):
     """A family with optional gamma and normal effects. Subclasses name the family."""
 
     _family_type: ClassVar[type[Family]]
-    _results_type: ClassVar[type[CombinedResults]] = CombinedResults
+    _results_type: ClassVar[type[MixedResults]] = CombinedResults
     _classes: ClassVar[dict[type[Family], type[CombinedModel]]] = {}
 
     def __init_subclass__(cls) -> None:
