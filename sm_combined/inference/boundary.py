@@ -19,9 +19,9 @@ def profile_end(fit: Fit, position: int, alpha: float) -> Floats | None:
     None if it never falls that far.
     """
     if (position, alpha) not in fit.profile_ends:
-        walk, root = ProfileSide(fit, parameter_target(fit, position), 1), -special.ndtri(alpha / 2)
-        walk.value_at(root, 1e-4)
-        last = walk.found[-1]
+        profile, root = ProfileSide(fit, parameter_target(fit, position), 1), -special.ndtri(alpha / 2)
+        profile.value_at(root, 1e-4)
+        last = profile.found[-1]
         fit.profile_ends[position, alpha] = last.point if last.root > root - 0.05 else None
     return fit.profile_ends[position, alpha]
 
@@ -71,8 +71,8 @@ def cautious_fits(fit: Fit, position: int) -> list[Fit]:
     for i in np.flatnonzero(watched & fit.coordinates.is_bounded):
         in_errors = fit.params[i] / fit.standard_errors[i] if fit.params[i] else 0.0
         if in_errors < 1:
-            walk = ProfileSide(fit, parameter_target(fit, int(i)), 1)
-            walk.value_at(1 - in_errors, 1e-3)
-            found.append(_fit_at(fit, walk.found[-1].point))
+            profile = ProfileSide(fit, parameter_target(fit, int(i)), 1)
+            profile.value_at(1 - in_errors, 1e-3)
+            found.append(_fit_at(fit, profile.found[-1].point))
     fit.cautious_fits[position] = [other for other in found if other is not None]
     return fit.cautious_fits[position]

@@ -19,6 +19,8 @@ from sm_combined.estimation.plan import Integrator, Request
 from sm_combined.families.parameters import Role
 from sm_combined.inference.likelihood_ratio import restriction
 from sm_combined.inference.nested_tests import plain_test, restricted_test
+from sm_combined.results.base import CombinedResultsWrapper
+from sm_combined.results.context import Context
 from sm_combined.results.summary import integration_shortfall, method_name
 from sm_combined.results.tables import fit_statistics
 from sm_combined.results.text import Panel, Report, number, probability
@@ -28,7 +30,9 @@ _TEST_COLUMNS = ["null", "alternative", "statistic", "df", "p", "distribution"]
 
 def _alignment(design: Design, other: Design, names: tuple[str, str]) -> Ints:
     """The order in which the rows of ``design`` are those of ``other``."""
-    pair, (index, wanted) = " and ".join(map(repr, names)), (design.index, other.index)
+    pair = " and ".join(map(repr, names))
+    index = design.index
+    wanted = other.index
     advice = "Fit both to the same complete rows."
     if type(design.response) is not type(other.response):
         raise ComparisonError(f"{pair} model different kinds of response.")
@@ -37,15 +41,14 @@ def _alignment(design: Design, other: Design, names: tuple[str, str]) -> Ints:
             f"{pair} were fitted to different rows ({len(index)} and {len(wanted)}). {advice}"
         )
     order = np.arange(len(index))
-    values, target = design.response.as_matrix(), other.response.as_matrix()
+    values = design.response.as_matrix()
+    target = other.response.as_matrix()
     relabelled = any(labels.equals(pd.RangeIndex(len(index))) for labels in (index, wanted))
     if not index.equals(wanted) and not (relabelled and np.array_equal(values, target)):
-        order = (
-            index.get_indexer(wanted)
-            if index.is_unique and wanted.is_unique
-            else order - len(order)
-        )
-        if (order < 0).any():
+        can_match = index.is_unique and wanted.is_unique
+        if can_match:
+            order = index.get_indexer(wanted)
+        if not can_match or (order < 0).any():
             only = listing(wanted.difference(index)) or "another order"
             raise ComparisonError(
                 f"{pair} were fitted to different rows: only the second has {only}. {advice}"
@@ -97,9 +100,9 @@ class Comparison:
     """
 
     #: The REML fits that were redone by maximum likelihood, as they were given.
-    _restricted: dict[str, Any] = {}  # noqa: RUF012
+    _restricted: dict[str, CombinedResultsWrapper] = {}  # noqa: RUF012
 
-    def __init__(self, results: Mapping[str, Any]) -> None:
+    def __init__(self, results: Mapping[str, CombinedResultsWrapper]) -> None:
         self.results = dict(results)
         self._orders = {
             (a, b): _alignment(self._fits[a].design, self._fits[b].design, (a, b))
@@ -132,8 +135,8 @@ class Comparison:
                 self._redo(name, replace(fits[name].request, reml=False))
 
     def _redo(self, name: str, request: Request) -> None:
-        result = self.results[name]
-        self.results[name] = result.model._fit_quietly(request, result.use_t)
+        context = self.results[name]._context
+        self.results[name] = context.model._fit_quietly(request, context.use_t)
         self.refitted = list(dict.fromkeys([*self.refitted, name]))
 
     @property
@@ -156,7 +159,8 @@ class Comparison:
         The statistic is a likelihood ratio. If the larger fit is by REML or adjusted, variances are
         tested on that likelihood, and fixed effects by the F that ``distribution`` shows.
         """
-        rows, fits = {}, self._fits
+        rows = {}
+        fits = self._fits
         for (null, alternative), order in self._orders.items():
             small, large = fits[null], fits[alternative]
             if not (small.is_usable and large.is_usable):
@@ -166,7 +170,7 @@ class Comparison:
             test = plain_test(small, large, law)
             if alternative in self._restricted or large.plan.is_adjusted:
                 restricted = self._restricted.get(alternative, self.results[alternative])._fit
-                plain = self.results[null].model._problem
+                plain = self.results[null]._context.model_problem
                 test = restricted_test(small, restricted, plain, order, law, test.statistic)
             rows[f"{null} vs {alternative}"] = [null, alternative, *test]
         return pd.DataFrame(list(rows.values()), index=list(rows), columns=_TEST_COLUMNS)
@@ -183,7 +187,8 @@ class Comparison:
         ``parameters`` counts those of the covariances and the noise. ``llf``, ``-2 log L``, ``AIC``
         and ``BIC`` are as in `to_frame`, and NaN for a fit that did not converge.
         """
-        frame, fits = self.to_frame(), self._fits.values()
+        frame = self.to_frame()
+        fits = self._fits.values()
         table = pd.DataFrame({"structure": list(map(_structure, fits))}, frame.columns)
         table["parameters"] = [fit.params.size - fit.coordinates.fixed.stop for fit in fits]
         table["llf"] = -frame.loc["-2 log L"] / 2
@@ -240,7 +245,8 @@ class Comparison:
         -------
         statsmodels.iolib.summary.Summary
         """
-        frame, over_time = self.to_frame(), any(map(_has_trajectory, self._fits.values()))
+        frame = self.to_frame()
+        over_time = any(map(_has_trajectory, self._fits.values()))
         estimates = self._structure_panel() if over_time else self._estimate_panel(frame)
         tests = [
             [label, f"{statistic:.2f}", str(df), probability(p), law]
@@ -254,9 +260,8 @@ class Comparison:
             )
         elif not tests:
             notes.append("No converged model is nested in another, so there is no test.")
-        for null, larger in self.tests[self.tests.statistic.isna()][
-            ["null", "alternative"]
-        ].to_numpy():
+        untested = self.tests[self.tests.statistic.isna()]
+        for null, larger in zip(untested["null"], untested["alternative"], strict=True):
             notes.append(
                 f"{larger} is at a maximum below {null}. Refit it with other start_params."
             )
@@ -291,14 +296,26 @@ def _has_trajectory(fit: Fit) -> bool:
 def _structure(fit: Fit) -> str:
     """Such as "SAD(1) + SAD(3) + noise", in the order of the formula."""
     parts = [t.axis.structure.label if t.axis else t.name for t in fit.design.terms]
-    return " + ".join(parts + ["noise"] * bool(fit.family.shape(Role.RESIDUAL))) or "none"
+    if fit.family.shape(Role.RESIDUAL):
+        parts.append("noise")
+    return " + ".join(parts) or "none"
 
 
-def _label(result: Any) -> str:
+def _label(result: CombinedResultsWrapper) -> str:
     fit = result._fit
     if fit.family.is_linear and _has_trajectory(fit):
         return _structure(fit)
     return fit.code if fit.plan.has_likelihood else f"{fit.code} {method_name(fit)}"
+
+
+def submodel_fits(context: Context) -> list[CombinedResultsWrapper]:
+    """A fit of each special case of the model, made as the model's own was."""
+    fit = context.fit
+    *special_cases, _ = context.model._submodels()  # the last is the model itself
+    return [
+        model._fit_quietly(fit.plan.request, context.use_t, fit.reporting)
+        for model in special_cases
+    ]
 
 
 def compare(*results: Any) -> Comparison:

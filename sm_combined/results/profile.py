@@ -20,8 +20,12 @@ from sm_combined.inference.limits import critical_value
 from sm_combined.inference.profile import ProfileSide, Target, parameter_target
 from sm_combined.parallel import in_batches
 from sm_combined.plotting import axes, literal
+from sm_combined.results.context import HasContext
 
 _CURVE = np.arange(1, 9) * 0.375  # roots of the deviance at which a curve is traced
+# How nearly a search must meet its root of the deviance. A curve is interpolated, so needs less.
+_LIMIT_TOLERANCE = 2e-3
+_CURVE_TOLERANCE = 0.1
 
 
 def _functions(fit: Fit, what: Any) -> list[tuple[str, Function, int]]:
@@ -45,31 +49,37 @@ def _target(fit: Fit, label: str, function: Function, place: int) -> Target:
 
 
 def _walks(
-    results: Any, what: Any, roots: Sequence[float], tasks: Sequence[tuple[int, int]]
+    results: HasContext, what: Any, roots: Sequence[float], tasks: Sequence[tuple[int, int]]
 ) -> list[tuple[float, Floats]]:
     """For each function and side: the limit at the last root, and the stations on the way."""
-    own, by_ml, found = results._fit, None, []
+    own = results._context.fit
+    by_ml = None
+    found = []
     functions = _functions(own, what)
     for position, side in tasks:
-        fit, function = own, functions[position][1]
+        fit = own
+        label, function, place = functions[position]
         jacobian = function.jacobian(fit.params, fit.standard_errors)
-        if infinite_part(fit, jacobian[[functions[position][2]], fit.coordinates.fixed])[0] != 0:
-            found.append((np.nan, np.empty((0, 2))))  # there is no maximum to walk away from
+        if infinite_part(fit, jacobian[[place], fit.coordinates.fixed])[0] != 0:
+            found.append((np.nan, np.empty((0, 2))))  # there is no maximum to profile away from
             continue
         if fit.plan.is_reml and jacobian[:, fit.coordinates.fixed].any():
             request = replace(fit.request, reml=False)
-            fit = by_ml = by_ml or estimate(results.model._problem, request, own.params, MOST_STEPS)
-        walk = ProfileSide(fit, _target(fit, *functions[position]), side)
-        limits = [walk.value_at(root, 2e-3 if len(roots) == 1 else 0.1) for root in roots]
-        found.append((limits[-1], np.array([(s.value, side * s.root) for s in walk.found])))
+            if by_ml is None:
+                by_ml = estimate(results._context.model_problem, request, own.params, MOST_STEPS)
+            fit = by_ml
+        profile = ProfileSide(fit, _target(fit, label, function, place), side)
+        tolerance = _LIMIT_TOLERANCE if len(roots) == 1 else _CURVE_TOLERANCE
+        limits = [profile.value_at(root, tolerance) for root in roots]
+        found.append((limits[-1], np.array([(s.value, side * s.root) for s in profile.found])))
     return found
 
 
 def _run(
-    results: Any, what: Any, roots: Any, n_jobs: int | None, progress: bool
+    results: HasContext, what: Any, roots: Any, n_jobs: int | None, progress: bool
 ) -> tuple[list[str], list[Any]]:
-    results._fit.require_maximum("profile likelihood")
-    labels = [label for label, _, _ in _functions(results._fit, what)]
+    results._context.fit.require_maximum("profile likelihood")
+    labels = [label for label, _, _ in _functions(results._context.fit, what)]
     tasks = [(position, side) for position in range(len(labels)) for side in (-1, 1)]
     return labels, in_batches(
         partial(_walks, results, what, roots), tasks, n_jobs, progress, "profile"
@@ -77,7 +87,7 @@ def _run(
 
 
 def profile_limits(
-    results: Any, what: Any, alpha: float, n_jobs: int | None, progress: bool
+    results: HasContext, what: Any, alpha: float, n_jobs: int | None, progress: bool
 ) -> pd.DataFrame:
     """``lower, upper`` for each function, or for each parameter."""
     labels, found = _run(results, what, [float(critical_value(alpha, np.inf))], n_jobs, progress)
@@ -88,10 +98,13 @@ def profile_limits(
 class Profile:
     """Profile likelihoods, as ``profile()`` returns them. Each method computes what it needs."""
 
-    def __init__(self, results: Any, what: Any, n_jobs: int | None, progress: bool) -> None:
-        self._results, self._what, self._options = results, what, (n_jobs, progress)
-        results._fit.require_maximum("profile likelihood")
-        self._labels = [label for label, _, _ in _functions(results._fit, what)]
+    def __init__(self, results: HasContext, what: Any, n_jobs: int | None, progress: bool) -> None:
+        # Files of format 1 hold these attributes by name.
+        self._results = results
+        self._what = what
+        self._options = (n_jobs, progress)
+        results._context.fit.require_maximum("profile likelihood")
+        self._labels = [label for label, _, _ in _functions(results._context.fit, what)]
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """The values that a likelihood-ratio test on one degree of freedom does not reject.
@@ -145,7 +158,8 @@ class Profile:
             )
         from scipy import interpolate
 
-        curve, limits = self.to_frame(), self.conf_int(alpha).iloc[0]
+        curve = self.to_frame()
+        limits = self.conf_int(alpha).iloc[0]
         if curve.empty:
             raise NotEstimableError(f"{self._labels[0]} has no finite estimate, and so no profile.")
         curve = curve[curve.value.diff().fillna(np.inf) > 1e-6 * np.ptp(curve.value)]
