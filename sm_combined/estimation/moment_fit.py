@@ -41,9 +41,7 @@ def _finest_first(problem: Problem) -> list[int]:
             f"Each level of {terms[order[0]].name!r} has one record, so two moments cannot tell "
             "its variance from the gamma variance. Remove the term, or pass overdispersion=False."
         )
-    censored = np.isnan(design.response.exact) | (design.response.as_matrix()[:, 2:] > 0).any(
-        axis=1
-    )
+    censored = design.response.is_incomplete
     if censored.any():
         raise DataError(
             'method="moments" needs exact times, and there is censoring or delayed entry in '

@@ -1,22 +1,39 @@
-"""What every family provides: a density, moments, a sampler and starting values."""
+"""What every family provides, and the defaults that leave a new one little to write.
+
+A family has to give a `name`, `log_density`, `conditional_variance` and `draw`. It gives
+`mean_scale` unless its link is the identity, `declare` if it has shapes, and `read` if not every
+number is a possible outcome. The rest follows from those, and is overridden for speed or for closed
+forms.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from functools import cached_property, partial
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 
-from sm_combined.arrays import Floats, Ints
-from sm_combined.families.derivatives import Table
+from sm_combined.arrays import Bools, Floats, Ints
+from sm_combined.errors import choose
+from sm_combined.families.averaging import Averages, average
+from sm_combined.families.density import AutomaticDensity, Density
 from sm_combined.families.parameters import GAMMA_VARIANCE, RESIDUAL_SCALE, Role, Shape, Shapes
+from sm_combined.families.reading import LeftSide, ResponseParts, single_expression
+from sm_combined.families.response import Response, Uncensored
+from sm_combined.families.scales import SCALES
 
 #: The kinds of heritability.
 DEFINITIONS = ("combined", "observed", "narrow", "latent")
 
+# The step of a central difference in the predictor, at which rounding and curvature cost least.
+_PREDICTOR_STEP = 1e-5
+# A dispersion starts above this even where the group means fit every row.
+_LEAST_DISPERSION = 1e-8
+# Pseudo-likelihood sees only the variance, so it can estimate no shapes but these.
+_VARIANCE_ROLES = (Role.OVERDISPERSION, Role.DISPERSION, Role.SCALE)
 
 #: A function of the shapes, as a table to first order.
 ShapeFunction = Callable[[Shapes], Mapping[str, Any]]
@@ -54,94 +71,10 @@ class Guess(NamedTuple):
     """Rough values from which to start: the shapes, and each group's effect with its variance."""
 
     shapes: Shapes
-    effects: Floats
-    sampling_variances: Floats
+    effects: Floats  # (groups,)
+    sampling_variances: Floats  # (groups,)
     #: Of a linear family: the variance within the groups, even if it has no residual to take it.
     within: float = 0.0
-
-
-class Response(ABC):
-    """Checked outcomes, one to a row."""
-
-    @abstractmethod
-    def take(self, rows: Ints) -> Self:
-        """The outcomes of these rows."""
-
-    @abstractmethod
-    def as_matrix(self) -> Floats:
-        """Everything that is recorded, a row for each outcome."""
-
-    @property
-    @abstractmethod
-    def recorded(self) -> Floats:
-        """The number on record, even where it is only a bound."""
-
-    @property
-    @abstractmethod
-    def exact(self) -> Floats:
-        """The outcome, or NaN where it is censored."""
-
-    @property
-    @abstractmethod
-    def drift(self) -> Floats:
-        """-1 or 1 where a row's likelihood rises for ever as its predictor falls or grows."""
-
-    @property
-    def trials(self) -> Floats | None:
-        """How many trials each proportion is out of."""
-        return None
-
-    @property
-    def bounds(self) -> tuple[Floats, Floats]:
-        """The least and the most that each outcome can be, in the units of the sampler."""
-        return self.recorded, self.recorded
-
-    @abstractmethod
-    def as_recorded(self, drawn: Floats, rng: np.random.Generator) -> Self:
-        """New outcomes of the same rows, recorded in the way that these were."""
-
-    def tally(self) -> dict[str, int]:
-        """Counts of the kinds of record, for the summary."""
-        return {}
-
-
-@dataclass(frozen=True)
-class Uncensored(Response):
-    """Outcomes that are one number each."""
-
-    y: Floats
-
-    def take(self, rows: Ints) -> Self:
-        return type(self)(self.y[rows])
-
-    def as_matrix(self) -> Floats:
-        return self.y[:, None]
-
-    def as_recorded(self, drawn: Floats, rng: np.random.Generator) -> Self:
-        return type(self)(drawn)
-
-    @property
-    def recorded(self) -> Floats:
-        return self.y
-
-    @property
-    def exact(self) -> Floats:
-        return self.y
-
-
-class Density(ABC):
-    """The log-density of some rows, split into the part with the predictor and the rest."""
-
-    @abstractmethod
-    def terms(self, eta: Floats, shapes: Shapes, order: int, symbols: str) -> Table:
-        """The part that involves ``eta``, of shape (nodes, rows), to ``order`` 0, 2 or 4.
-
-        Derivatives are taken in ``eta`` and in the shapes named by ``symbols``.
-        """
-
-    @abstractmethod
-    def constants(self, shapes: Shapes, symbols: str) -> Table:
-        """The rest, by row, to second order in ``symbols``. Zero derivatives are left out."""
 
 
 R = TypeVar("R", bound=Response)
@@ -151,42 +84,106 @@ R = TypeVar("R", bound=Response)
 class Family(ABC, Generic[R]):
     """The distribution of an outcome given its linear predictor.
 
-    In the moments, ``eta`` is the fixed part and ``s`` the variance of the normal part.
+    In the moments, ``eta`` is the fixed part of the predictor, ``s`` the variance of its normal
+    part, and ``g`` the genetic part of ``s``. Each has the shape (rows,), as has the result.
+
+    Attributes
+    ----------
+    overdispersion : bool
+        Whether each row has an effect of its own, from the `mixing` distribution.
+    scaled : bool
+        Whether pseudo-likelihood estimates a multiplier of the conditional variance.
     """
 
-    overdispersion: bool
+    overdispersion: bool = False
     scaled: bool = False
 
     name: ClassVar[str]
+    #: The arguments of the model, beside ``overdispersion``, that `from_options` takes.
+    options: ClassVar[tuple[str, ...]] = ()
     #: The heritabilities that suit the family, in the order that they are printed.
     definitions: ClassVar[tuple[str, ...]] = ("observed", "narrow", "latent", "combined")
     mixing: ClassVar[str] = "Gamma"  # the distribution of the overdispersion effect
     is_time: ClassVar[bool] = False  # a larger predictor is then a smaller outcome
     is_discrete: ClassVar[bool] = False
-    quiet_rows: ClassVar[str]  # what rows with a drift of -1 have in common
+    #: What rows with a `Response.drift` of -1 have in common, for the message on separation.
+    quiet_rows: ClassVar[str] = "only the lowest outcome"
 
     #: Whether an outcome is its predictor plus normal noise, so that the integral is exact.
     is_linear: ClassVar[bool] = False
     #: Those of "pql" and "moments" that it can be fitted by, beside the likelihood.
-    other_methods: ClassVar[tuple[str, ...]] = ()
+    other_methods: ClassVar[tuple[str, ...]] = ("pql",)
     #: Whether the variance has a floor, as a Poisson count's has, which data can go below.
     has_least_variance: ClassVar[bool] = False
     #: Of a family whose likelihood can rise for ever in its power and its overdispersion.
     ridge: ClassVar[Ridge | None] = None
 
+    # Making the family, and reading its response
+
+    @classmethod
+    def from_options(cls, given: Collection[str], overdispersion: Any, **options: Any) -> Self:
+        """The family that a model's arguments describe.
+
+        ``options`` are those of `options` that are not None, and ``given`` names the model's other
+        arguments. An override checks its own options, and passes them on as fields.
+        """
+        choose("overdispersion", overdispersion, (True, False))
+        family = cls(bool(overdispersion), **options)
+        if "dispersion" in given and all(s.argument != "dispersion" for s in family.parameters):
+            if GAMMA_VARIANCE.symbol not in replace(family, overdispersion=True).symbols:
+                raise ValueError(f"The {cls.name} family takes no dispersion formula.")
+            raise ValueError(
+                "dispersion= describes the overdispersion, so it needs overdispersion=True."
+            )
+        return family
+
+    def formula_parts(self, left: LeftSide) -> dict[str, str]:
+        """The expression for each part of the response, from the left side of a formula."""
+        return {"y": single_expression(left)}
+
+    def array_parts(self, n_columns: int, given: Collection[str]) -> tuple[str, ...]:
+        """The parts that the columns of ``endog`` hold, if the ``given`` parts came separately."""
+        return ("y",)
+
+    def missing_rows(self, lacking: Mapping[str, Bools]) -> Bools:
+        """The rows without a response, from the rows that lack each part."""
+        return np.logical_or.reduce(list(lacking.values()))
+
+    def empty_rows(self, values: Mapping[str, Floats]) -> Bools:
+        """The rows that have every part and yet record nothing, and so count as missing."""
+        return np.zeros(len(next(iter(values.values()))), bool)
+
+    def read(self, parts: ResponseParts) -> R:
+        """Check the parts, and put them together. By default there is one, any finite number."""
+        parts.refuse("y", ~np.isfinite(parts.values["y"]), "be finite")
+        return cast(R, Uncensored(parts.values["y"]))
+
+    def identified_by(self, response: R, given: Collection[str]) -> Self:
+        """This family without the shapes that such a response cannot tell anything about."""
+        return self
+
+    # Shapes
+
     def declare(self) -> list[Shape]:
-        """The shapes that are estimated, in the order of the parameter vector."""
-        shapes = [GAMMA_VARIANCE] if self.overdispersion else []
-        return [*shapes, RESIDUAL_SCALE] if self.scaled else shapes
+        """The family's own parameters, in the order of the parameter vector."""
+        return [GAMMA_VARIANCE] if self.overdispersion else []
 
     @cached_property
     def parameters(self) -> tuple[Shape, ...]:
-        """What `declare` gives."""
-        return tuple(self.declare())
+        """The shapes that are estimated: those of `declare`, and then any residual scale."""
+        declared = tuple(self.declare())
+        if not self.scaled:
+            return declared
+        for shape in declared:
+            if shape.role is Role.DISPERSION:
+                raise ValueError(
+                    f"{shape.name} multiplies the variance already. Leave out residual_scale=True."
+                )
+        return (*declared, RESIDUAL_SCALE)
 
     @cached_property
     def symbols(self) -> str:
-        """Those of the `parameters`."""
+        """The letters of the `parameters`, in order."""
         return "".join(shape.symbol for shape in self.parameters)
 
     def shape(self, role: Role) -> Shape | None:
@@ -194,13 +191,15 @@ class Family(ABC, Generic[R]):
         return next((shape for shape in self.parameters if shape.role is role), None)
 
     def value(self, shapes: Shapes, role: Role) -> Any:
-        """That of the shape with this role, or the neutral one if there is none."""
+        """The value of the shape with this role, or the neutral one if there is none."""
         shape = self.shape(role)
         return role.neutral if shape is None else shapes[shape.symbol]
 
     def shapes_by_role(self, values: Mapping[Role, Any]) -> Shapes:
         """The inverse of `value`. Roles that the family lacks are passed over."""
         return Shapes(**{s.symbol: values[s.role] for s in self.parameters if s.role in values})
+
+    # Names, special cases and methods
 
     def require_method(self, method: str, has_formulas: bool) -> None:
         """Refuse "pql" or "moments" where it does not apply, and say what does."""
@@ -212,22 +211,28 @@ class Family(ABC, Generic[R]):
             )
         if method not in self.other_methods:
             raise ValueError(f"The {self.name} family is not fitted by method={method!r}.")
+        unseen = [shape.name for shape in self.parameters if shape.role not in _VARIANCE_ROLES]
+        if method == "pql" and unseen:
+            raise ValueError(f"Pseudo-likelihood cannot estimate {unseen[0]}. Use the likelihood.")
 
     def code(self, mixed: bool) -> str:
-        """The thesis's name for the sub-model, such as ``PG-``."""
-        return (
-            self.name[0]
-            + (self.mixing[0] if self.overdispersion else "-")
-            + ("N" if mixed else "-")
-        )
+        """The thesis's name for the model, such as ``PG-``. ``mixed`` is with random terms."""
+        mixing = self.mixing[0] if self.overdispersion else "-"
+        normal = "N" if mixed else "-"
+        return self.name[0] + mixing + normal
 
     def title(self, mixed: bool) -> str:
         """The sub-model in words."""
-        return self.name + f"-{self.mixing}" * self.overdispersion + "-Normal" * mixed
+        words = [self.name]
+        if self.overdispersion:
+            words.append(self.mixing)
+        if mixed:
+            words.append("Normal")
+        return "-".join(words)
 
     @property
     def mean_scale(self) -> str:
-        """The scale on which a typical group's mean is linear in the predictor."""
+        """The scale on which a typical group's mean is linear in the predictor: one of `SCALES`."""
         return "identity"
 
     @property
@@ -237,9 +242,7 @@ class Family(ABC, Generic[R]):
 
     def simpler(self) -> list[Family]:
         """This family and the special cases that a comparison shows, simplest first."""
-        return [
-            replace(self, overdispersion=gamma) for gamma in sorted({False, self.overdispersion})
-        ]
+        return [replace(self, overdispersion=False), self] if self.overdispersion else [self]
 
     def without(self, role: Role) -> Family:
         """The special case in which the overdispersion or the inflation is zero."""
@@ -249,6 +252,8 @@ class Family(ABC, Generic[R]):
         """Whether the other family is a special case of this one."""
         return other in self.simpler()
 
+    # The likelihood
+
     def shape_covariate(self, response: R) -> Floats | None:
         """What is added to the predictor, times any shape that is a power: log time, say."""
         return None
@@ -257,21 +262,69 @@ class Family(ABC, Generic[R]):
         """None if the coefficients are orthogonal to the shapes and variances, or nearly so."""
         return None
 
+    def log_density(self, response: R, eta: Any, shapes: Shapes) -> Any:
+        """The log-density of each row, with every constant, for ``eta`` of shape (nodes, rows).
+
+        ``eta`` and the shapes may be `Jet` objects, which lists the functions that the formula can
+        use. A family that overrides `density` does not need this.
+        """
+        raise NotImplementedError(f"The {self.name} family needs log_density or density.")
+
     def density(self, response: R, centre: Floats) -> Density:
-        """The log-density, with ``centre`` taken off the shape covariate."""
-        raise TypeError(f"The {self.name} family is integrated exactly, and has no table.")
+        """The log-density with its derivatives.
+
+        ``centre``, of shape (rows,), is to be taken off the shape covariate. A family that has one
+        therefore overrides this.
+        """
+        return AutomaticDensity(partial(self.log_density, response), response.recorded.size)
+
+    def _mean_derivative(self, eta: Floats, shapes: Shapes) -> Floats:
+        """The derivative of the conditional mean in the predictor."""
+        above = self.conditional_mean(eta + _PREDICTOR_STEP, shapes)
+        below = self.conditional_mean(eta - _PREDICTOR_STEP, shapes)
+        return (above - below) / (2 * _PREDICTOR_STEP)
+
+    def _working_response(self, response: R, eta: Floats, shapes: Shapes) -> tuple[Floats, Floats]:
+        """A GLM's working response about ``eta``, and its variance."""
+        shapes = shapes.with_trials(response.trials)
+        derivative = self._mean_derivative(eta, shapes)
+        working = eta + (response.recorded - self.conditional_mean(eta, shapes)) / derivative
+        return working, self.conditional_variance(eta, shapes) / derivative**2
 
     def linearise(self, response: R, eta: Floats) -> tuple[Floats, Floats]:
-        """Pseudo-likelihood's working response about ``eta``, and its known variance."""
-        raise TypeError(f"The {self.name} family has no pseudo-likelihood.")
+        """Pseudo-likelihood's working response about ``eta``, and its known variance.
 
-    @abstractmethod
+        That is the variance with every shape at its neutral value.
+        """
+        neutral = Shapes(**{shape.symbol: shape.role.neutral for shape in self.parameters})
+        return self._working_response(response, eta, neutral)
+
     def crude_predictor(self, response: R) -> Floats:
         """A value of the linear predictor that suits each row."""
+        y = response.recorded
+        # Halfway to the mean, so that an outcome at the end of its range has a finite link.
+        return SCALES[self.mean_scale].predictor((y + y.mean()) / 2)
 
-    @abstractmethod
     def guess(self, response: R, centre: Floats, eta: Floats, groups: Ints) -> Guess:
-        """Starting values, given a rough fixed part and each row's group."""
+        """Starting values, given a rough fixed part and each row's group, numbered from 0.
+
+        By default a group's effect is a weighted mean of its working residuals, a dispersion is
+        Pearson's, and any other shape is at its declared start.
+        """
+        shapes = Shapes(**{shape.symbol: shape.start for shape in self.parameters})
+        working, variances = self._working_response(response, eta, shapes)
+        information: np.ndarray = np.bincount(groups, 1 / variances)
+        effects = np.bincount(groups, (working - eta) / variances) / information
+        if self.mean_scale != "identity":  # one scoring step on a curved link can overshoot far
+            effects = np.arcsinh(effects)
+        if (dispersion := self.shape(Role.DISPERSION)) is not None:
+            fitted = eta + effects[groups]
+            working, variances = self._working_response(response, fitted, shapes)
+            df = max(groups.size - effects.size, 1)
+            pearson = max(np.sum((working - fitted) ** 2 / variances) / df, _LEAST_DISPERSION)
+            shapes = shapes.with_values(**{dispersion.symbol: pearson * dispersion.start})
+            information = information / pearson
+        return Guess(shapes, effects, 1 / information)
 
     def underdispersion(
         self, response: R, eta: Floats, predictor_variances: Floats, n_fixed: int
@@ -283,6 +336,20 @@ class Family(ABC, Generic[R]):
         """How much of the log-likelihood is lost to rounding, beyond its own last digits."""
         return 0.0
 
+    # Moments and draws
+
+    def conditional_mean(self, eta: np.ndarray, shapes: Shapes) -> np.ndarray:
+        """The mean given the whole predictor, whose last axis is the rows."""
+        return SCALES[self.mean_scale].mean(eta)
+
+    @abstractmethod
+    def conditional_variance(self, eta: np.ndarray, shapes: Shapes) -> np.ndarray:
+        """The variance given the whole predictor, whose last axis is the rows.
+
+        Under pseudo-likelihood it includes the residual scale ``shapes.p``, unless the family has
+        a dispersion of its own.
+        """
+
     def has_variance(self, shapes: Shapes) -> bool:
         """Whether the outcome has a finite variance."""
         return True
@@ -291,26 +358,47 @@ class Family(ABC, Generic[R]):
         """The nearest shapes at which the outcome has a finite variance."""
         return shapes
 
-    @abstractmethod
+    def _averages(self, eta: Floats, s: Floats, g: Floats, shapes: Shapes) -> Averages:
+        return average(self.conditional_mean, self.conditional_variance, eta, s, g, shapes)
+
     def mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
-        """The mean; infinite if there is none."""
+        """The mean over the normal effects; infinite if there is none."""
+        if not np.any(s):
+            return self.conditional_mean(eta, shapes)
+        return self._averages(eta, s, s, shapes).mean
 
     def limiting_mean(self, eta: Floats) -> Floats:
-        """The mean at infinite predictors; NaN for NaN."""
-        return np.exp(-eta if self.is_time else eta).clip(
-            0, None if self.mean_scale == "log" else 1
-        )
+        """The mean at predictors of plus or minus infinity; NaN for NaN."""
+        return SCALES[self.mean_scale].mean(-eta if self.is_time else eta)
 
-    @abstractmethod
     def variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
-        """The variance; infinite if there is none."""
+        """The variance over the normal effects; infinite if there is none."""
+        return self._averages(eta, s, s, shapes).variance
 
-    @abstractmethod
+    def latent_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
+        """The variance that the outcome adds on the scale of the predictor.
+
+        The default is the delta method's, at the fixed part.
+        """
+        return self.conditional_variance(eta, shapes) / self._mean_derivative(eta, shapes) ** 2
+
     def share(self, definition: str, eta: Floats, s: Floats, g: Floats, shapes: Shapes) -> Floats:
-        """A heritability, when g of the variance s is genetic."""
+        """The heritability by one of `DEFINITIONS`."""
+        if definition == "latent":
+            return g / (s + self.latent_variance(eta, s, shapes))
+        averages = self._averages(eta, s, g, shapes)
+        if definition == "combined":
+            without_genes = self.variance(eta, s - g, shapes)
+            return np.where(g == 0, 0, 1 - without_genes / averages.variance)
+        explained = averages.genetic if definition == "observed" else averages.additive
+        return explained / averages.variance
 
     @abstractmethod
     def draw(
         self, rng: np.random.Generator, eta: Floats, shapes: Shapes, like: R | None
     ) -> np.ndarray:
-        """New outcomes for ``eta`` of shape (draws, rows), sampled as the rows of ``like`` were."""
+        """New outcomes given the whole predictor. Both have the shape (draws, rows).
+
+        ``like`` says how the rows were sampled, such as after a delayed entry. Censoring is left to
+        `Response.as_recorded`.
+        """

@@ -11,18 +11,24 @@ factorial moment too.
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 from scipy import special
 
 from sm_combined.arrays import Floats, Ints
-from sm_combined.families.base import Density, Family, Guess, Shapes, Uncensored
+from sm_combined.errors import choose
+from sm_combined.families.base import Family, Guess
+from sm_combined.families.density import Density
 from sm_combined.families.derivatives import Table, keys
 from sm_combined.families.gamma import draw_gamma, gamma_term
 from sm_combined.families.inflation import ZeroInflated
 from sm_combined.families.log_link import LogLinkFamily
-from sm_combined.families.parameters import Role, Shape
+from sm_combined.families.parameters import Role, Shape, Shapes
+from sm_combined.families.reading import ResponseParts, whole_numbers
+from sm_combined.families.response import Uncensored
 from sm_combined.families.rising import rising_constants, rising_over
 
 _ZERO_INFLATION = Shape(
@@ -106,6 +112,19 @@ class Poisson(LogLinkFamily[Counts]):
 
     other_methods = ("pql", "moments")
     has_least_variance = True
+
+    @classmethod
+    def from_options(cls, given: Collection[str], overdispersion: Any, **options: Any) -> Self:
+        choose("overdispersion", overdispersion, (True, False, "linear"))
+        linear = overdispersion == "linear"
+        inflated = "inflation" in given
+        return super().from_options(given, bool(overdispersion), linear=linear, inflated=inflated)
+
+    def read(self, parts: ResponseParts) -> Counts:
+        advice = (
+            "For a rate or a mean, give the total as the response and the divisor as exposure=."
+        )
+        return Counts(whole_numbers(parts, "y", advice))
 
     def declare(self) -> list[Shape]:
         shapes = super().declare()

@@ -1,9 +1,9 @@
 """Tables of partial derivatives, and the chain rule on them.
 
-A table maps a string of sorted letters to the derivative in those variables: ``""`` is the
+A table maps a string of letters to the derivative in those variables: ``""`` is the
 value, ``"ee"`` the second derivative in the linear predictor, ``"ek"`` the mixed one in the
-predictor and the gamma variance. A table of order r holds every derivative of total order r or
-less that is at most of second order in the family's own parameters.
+predictor and the gamma variance. `key` puts the letters in order. A table of order r holds every
+derivative of total order r or less that is at most of second order in the family's shapes.
 """
 
 from collections import Counter
@@ -19,8 +19,8 @@ Table = dict[str, Floats]
 
 @cache
 def key(letters: str) -> str:
-    """The table key of the derivative in these variables, given in any order."""
-    return "".join(sorted(letters))
+    """The key of the derivative in these variables: any "e" first, and the rest in order."""
+    return "".join(sorted(letters, key=lambda letter: (letter != "e", letter)))
 
 
 @cache
@@ -45,7 +45,8 @@ def _partitions(letters: str) -> Iterator[list[str]]:
 
 
 @cache
-def _counted_partitions(letters: str) -> Counter[tuple[str, ...]]:
+def counted_partitions(letters: str) -> Counter[tuple[str, ...]]:
+    """The ways to split these letters into groups, and how often each occurs."""
     return Counter(tuple(sorted(parts)) for parts in _partitions(letters))
 
 
@@ -58,6 +59,6 @@ def compose(outer: Sequence[Floats], inner: Table) -> Table:
 
     table = {}
     for name in inner:
-        first, *rest = (term(*item) for item in _counted_partitions(name).items())
+        first, *rest = (term(*item) for item in counted_partitions(name).items())
         table[name] = sum(rest, first)
     return table

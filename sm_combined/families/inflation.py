@@ -3,9 +3,10 @@
 import numpy as np
 
 from sm_combined.arrays import Floats
-from sm_combined.families.base import Density, Shapes
+from sm_combined.families.density import Density
 from sm_combined.families.derivatives import Table, compose, keys
 from sm_combined.families.gamma import LARGEST_EXPONENT
+from sm_combined.families.parameters import Shapes
 
 
 class ZeroInflated(Density):

@@ -52,7 +52,8 @@ class Logit(Link):
         return gamma_term(eta, successes, 1.0, order, False, failures)
 
 
-def _log_normal_cdf(x: Floats, order: int) -> list[Floats]:
+def log_normal_cdf(x: Floats, order: int) -> list[Floats]:
+    """``log Phi(x)`` and its first ``order`` derivatives, for an order of 0, 2 or 4."""
     found = [special.log_ndtr(x)]
     if order >= 2:
         ratio = np.sqrt(2 / np.pi) / special.erfcx(-x / np.sqrt(2))
@@ -79,7 +80,7 @@ class Probit(Link):
         table = {name: np.zeros(eta.shape) for name in keys(order, "")}
         for sign, counts in ((1, successes), (-1, failures)):
             rows = np.flatnonzero(counts)
-            for n, part in enumerate(_log_normal_cdf(sign * eta.take(rows, axis=1), order)):
+            for n, part in enumerate(log_normal_cdf(sign * eta.take(rows, axis=1), order)):
                 table["e" * n][:, rows] += sign**n * counts[rows] * part
         return table
 

@@ -16,7 +16,8 @@ import numpy as np
 
 from sm_combined.arrays import Floats
 from sm_combined.errors import NotEstimableError
-from sm_combined.families.base import Family, R, Shapes
+from sm_combined.families.base import Family, R
+from sm_combined.families.parameters import Shapes
 
 
 def log_expm1(x: Floats) -> Floats:
@@ -26,8 +27,9 @@ def log_expm1(x: Floats) -> Floats:
 
 
 class LogLinkFamily(Family[R]):
-    """Works in logs throughout, so that a large variance cannot overflow.
+    """A family with closed forms for its moments, which the method of moments can invert.
 
+    They are worked in logs throughout, so that a large variance cannot overflow.
     The variance over the squared mean is ``known_share + (1 + excess) exp(c^2 s) - 1``. As a
     description of moments this holds for negative s and gamma variances too.
     """
@@ -54,11 +56,12 @@ class LogLinkFamily(Family[R]):
 
     @abstractmethod
     def gamma_variance_for(self, excess: float, r: float) -> float:
-        """The inverse of `excess`."""
+        """The inverse of `excess`, at the Weibull shape r."""
 
     def log_relative_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
         """The log of the variance over the squared mean; NaN if negative components use it up."""
-        excess, normal = self.excess(shapes), self.mean_slope(shapes) ** 2 * s
+        excess = self.excess(shapes)
+        normal = self.mean_slope(shapes) ** 2 * s
         known = self.known_share(self.log_mean(eta, s, shapes), shapes)
         with np.errstate(invalid="ignore", divide="ignore"):
             return normal + np.log(known * np.exp(-normal) + excess - np.expm1(-normal))
@@ -77,11 +80,14 @@ class LogLinkFamily(Family[R]):
             )
         k = self.gamma_variance_for(phi / (1 + taus.sum()), r) if self.overdispersion else 0.0
         shapes = Shapes(r=r, k=k)
-        return -np.diff(np.log1p(shared), append=0) / self.mean_slope(shapes) ** 2, shapes
+        variances = -np.diff(np.log1p(shared), append=0) / self.mean_slope(shapes) ** 2
+        return variances, shapes
 
-    @abstractmethod
-    def latent_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
-        """The variance that the outcome and the gamma effect add on the scale of ``eta``."""
+    def conditional_mean(self, eta: np.ndarray, shapes: Shapes) -> np.ndarray:
+        return self.mean(eta, np.zeros(eta.shape), shapes)
+
+    def conditional_variance(self, eta: np.ndarray, shapes: Shapes) -> np.ndarray:
+        return self.variance(eta, np.zeros(eta.shape), shapes)
 
     def mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
         with np.errstate(over="ignore"):
@@ -98,13 +104,12 @@ class LogLinkFamily(Family[R]):
     def share(self, definition: str, eta: Floats, s: Floats, g: Floats, shapes: Shapes) -> Floats:
         if definition == "latent":
             return g / (s + self.latent_variance(eta, s, shapes))
-        total, genetic = (
-            self.log_relative_variance(eta, s, shapes),
-            self.mean_slope(shapes) ** 2 * g,
-        )
+        log_total = self.log_relative_variance(eta, s, shapes)
+        genetic = self.mean_slope(shapes) ** 2 * g
         if definition == "observed":
-            return np.sign(genetic) * np.exp(log_expm1(genetic) - total)
+            return np.sign(genetic) * np.exp(log_expm1(genetic) - log_total)
         if definition == "narrow":
-            return genetic * np.exp(-total)
+            return genetic * np.exp(-log_total)
         # Taking g away also lowers the squared mean, by the factor exp(-c^2 g).
-        return 0 - np.expm1(self.log_relative_variance(eta, s - g, shapes) - genetic - total)
+        log_without_genes = self.log_relative_variance(eta, s - g, shapes) - genetic
+        return 0 - np.expm1(log_without_genes - log_total)  # a plain minus would give -0.0

@@ -27,12 +27,13 @@ class Role(Enum):
     INFLATION = "is the share of rows whose outcome ignores the predictor"
     RESIDUAL = "is the variance of normal noise on the predictor"
     SCALE = "multiplies the conditional variance, under pseudo-likelihood"
+    DISPERSION = "multiplies the conditional variance under every method, as in a gamma GLM"
     OTHER = "matters to the family alone"
 
     @property
     def neutral(self) -> float:
         """The value at which a shape has no effect, and so that of a family without it."""
-        return 1.0 if self in (Role.POWER, Role.SCALE) else 0.0
+        return 1.0 if self in (Role.POWER, Role.SCALE, Role.DISPERSION) else 0.0
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,12 @@ class Shape:
     Attributes
     ----------
     symbol : str
-        One letter other than "e", for `Shapes` and for tables of derivatives.
+        One letter, for `Shapes` and for tables of derivatives. "e" is the predictor's, and "n"
+        holds the trials.
     name : str
         What users see in ``params``.
+    role : Role
+        What code outside the family may assume about it.
     can_vanish : bool
         Whether 0 is an answer, as for a variance. Such a shape is searched for by its square root.
         Any other is positive, and has its confidence interval on the log scale.
@@ -56,6 +60,8 @@ class Shape:
         Its names with such a formula, as templates of ``name`` and a ``label``.
     reciprocal : str, optional
         What users call one over it.
+    start : float
+        Where a search starts, unless the family's `guess` knows better.
     """
 
     symbol: str
@@ -67,6 +73,7 @@ class Shape:
     level_name: str = "{name}({label})"
     coefficient_name: str = "log_{name}({label})"
     reciprocal: str | None = None
+    start: float = 0.5
 
     def is_in_range(self, values: Any, lowest: float = 0.0) -> bool:
         """Whether all values are allowed. ``lowest`` replaces the 0 of a shape that can vanish."""

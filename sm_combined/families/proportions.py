@@ -14,21 +14,29 @@ If P has the Hermite coefficients a_j in b, a genetic part g of its variance s e
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from scipy import interpolate, linalg, special
 
-from sm_combined.arrays import Floats, Ints
-from sm_combined.families.base import Density, Family, Guess, Orthogonality, Response, Shapes
+from sm_combined.arrays import Bools, Floats, Ints
+from sm_combined.errors import DataError, choose
+from sm_combined.families.averaging import explained_variance
+from sm_combined.families.base import Family, Guess, Orthogonality
+from sm_combined.families.density import Density
 from sm_combined.families.derivatives import Table
 from sm_combined.families.links import LINKS, Link
-from sm_combined.families.parameters import Shape
+from sm_combined.families.parameters import Shape, Shapes
+from sm_combined.families.reading import LeftSide, ResponseParts, misplaced_pair, whole_numbers
+from sm_combined.families.response import Response
 from sm_combined.families.rising import rising_constants, rising_over
 
-_MOST_CELLS = 10**6
+_PAIR = ("successes", "failures")
+_MOST_CELLS = 10**6  # rows times nodes in memory at once
+_MOST_POINTS = 1500  # the transform is a square matrix of this size
 # For the adjusted likelihood: with more trials a row is a beta variable, and at a larger dispersion
 # it is as good as 0/1.
 _MOST_TRIALS = 200
@@ -111,6 +119,14 @@ def _hermite(points: int) -> tuple[Floats, Floats]:
     return nodes, (vectors * vectors[0]).T
 
 
+def _points_for(s: Floats, link: Link) -> int:
+    """Nodes enough for the link's curve, which is the steeper on the scale of b the larger s is."""
+    if s.min(initial=0) < 0:
+        return 8  # more would come near the logistic curve's poles
+    points = int(min(24 + 50 * s.max(initial=0) / link.latent_variance, _MOST_POINTS))
+    return points + -points % 8  # a multiple of 8, so that few rules are cached
+
+
 class _Spread(NamedTuple):
     """Of the success probability P, over the normal effects."""
 
@@ -121,6 +137,11 @@ class _Spread(NamedTuple):
     additive: Floats
 
 
+def _design_effect(shapes: Shapes) -> Any:
+    """The variance of a row given its predictor, over the binomial variance."""
+    return shapes.p * (1 + (shapes.n - 1) * shapes.k / (1 + shapes.k))
+
+
 @dataclass(frozen=True)
 class Binomial(Family[Proportions]):
     """Successes out of ``shapes.n`` trials."""
@@ -128,12 +149,53 @@ class Binomial(Family[Proportions]):
     link: str = "logit"
 
     name = "Binomial"
+    options = ("link",)
     is_discrete = True
     quiet_rows = "no successes"
     mixing = "Beta"
     other_methods = ("pql",)
     # Near a half, removing the genetic effect leaves the variance as it was, so H2 would be 0.
     definitions = ("observed", "narrow", "latent")
+
+    @classmethod
+    def from_options(cls, given: Collection[str], overdispersion: Any, **options: Any) -> Self:
+        choose("link", options.get("link"), tuple(LINKS))
+        return super().from_options(given, overdispersion, **options)
+
+    def formula_parts(self, left: LeftSide) -> dict[str, str]:
+        if (call := left.arguments_of("cbind")) is None:
+            return super().formula_parts(left)
+        positional, named = call
+        if len(positional) != 2 or named or not all(positional):
+            raise misplaced_pair(left)
+        return dict(zip(_PAIR, positional, strict=True))
+
+    def array_parts(self, n_columns: int, given: Collection[str]) -> tuple[str, ...]:
+        return _PAIR if n_columns == 2 else ("y",)
+
+    def empty_rows(self, values: Mapping[str, Floats]) -> Bools:
+        if "y" in values:
+            return super().empty_rows(values)
+        return (values["successes"] == 0) & (values["failures"] == 0)
+
+    def read(self, parts: ResponseParts) -> Proportions:
+        if "y" in parts.values:
+            y = parts.values["y"]
+            advice = "For several trials in a row, write cbind(successes, failures)."
+            if (y % 1 == 0).all():
+                advice += " For other codes, write a condition such as y == 2."
+            parts.refuse("y", (y != 0) & (y != 1), "be 0 or 1", advice)
+            return Proportions(y, 1 - y)
+        advice = "Those rows have more successes than trials."
+        parts.refuse("failures", parts.values["failures"] < 0, "not be negative", advice)
+        return Proportions(whole_numbers(parts, "successes"), whole_numbers(parts, "failures"))
+
+    def identified_by(self, response: Proportions, given: Collection[str]) -> Self:
+        if response.trials.max() > 1:
+            return self
+        if "dispersion" in given:
+            raise DataError("With one trial in every row there is no dispersion to model.")
+        return replace(self, overdispersion=False)
 
     @property
     def mean_scale(self) -> str:
@@ -232,33 +294,32 @@ class Binomial(Family[Proportions]):
     def _spread(self, eta: Floats, s: Floats, g: Floats) -> _Spread:
         # By symmetry work where P is small, and so keeps its digits. A negative s, from a fit
         # without bounds, continues the series in s, which is an integral along the imaginary axis.
-        link, negative = LINKS[self.link], s.min(initial=0) < 0
-        points = (
-            8 if negative else int(min(24 + 50 * s.max(initial=0) / link.latent_variance, 1500))
-        )
-        nodes, transform = _hermite(points + -points % 8)
-        sd, share = np.emath.sqrt(s), np.divide(g, s, np.zeros(s.shape), where=s != 0)
-        out, size = np.empty((4, eta.size)), _MOST_CELLS // points
-        for start in range(0, eta.size, size):
-            rows = slice(start, start + size)
-            coefficients = (
-                link.probability(np.outer(sd[rows], nodes) - abs(eta[rows, None])) @ transform
-            )
-            squares, genetic = np.real(coefficients[:, 1:] ** 2).T, 0.0
-            for square in squares[::-1]:
-                genetic = (genetic + square) * share[rows]
-            out[:, rows] = (
-                coefficients[:, 0].real,
-                squares.sum(axis=0),
-                genetic,
-                squares[0] * share[rows],
-            )
-        low = out[0]
-        return _Spread(np.where(eta > 0, 1 - low, low), low * (1 - low), *out[1:] * (s != 0))
+        link = LINKS[self.link]
+        nodes, transform = _hermite(_points_for(s, link))
+        sd = np.emath.sqrt(s)
+        genetic_share = np.divide(g, s, np.zeros(s.shape), where=s != 0)
+        smaller, variance, genetic, additive = np.empty((4, eta.size))
+        batch = _MOST_CELLS // nodes.size
+        for start in range(0, eta.size, batch):
+            rows = slice(start, start + batch)
+            predictors = np.outer(sd[rows], nodes) - abs(eta[rows, None])
+            coefficients = link.probability(predictors) @ transform  # (rows, degrees)
+            squares = np.real(coefficients[:, 1:] ** 2).T
+            smaller[rows] = coefficients[:, 0].real
+            variance[rows] = np.where(s[rows] == 0, 0, squares.sum(axis=0))
+            genetic[rows] = explained_variance(squares, genetic_share[rows])
+            additive[rows] = squares[0] * genetic_share[rows]
+        mean = np.where(eta > 0, 1 - smaller, smaller)
+        return _Spread(mean, smaller * (1 - smaller), variance, genetic, additive)
 
     def _total(self, spread: _Spread, shapes: Shapes) -> Floats:
-        inflation = shapes.p * (1 + (shapes.n - 1) * shapes.k / (1 + shapes.k))
-        return spread.variance + (spread.bernoulli - spread.variance) * inflation / shapes.n
+        """The variance of the proportion."""
+        within = (spread.bernoulli - spread.variance) * _design_effect(shapes) / shapes.n
+        return spread.variance + within
+
+    def conditional_variance(self, eta: np.ndarray, shapes: Shapes) -> np.ndarray:
+        link = LINKS[self.link]
+        return link.probability(eta) * link.probability(-eta) * _design_effect(shapes) / shapes.n
 
     def mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
         return self._spread(eta, s, s).mean if s.any() else LINKS[self.link].probability(eta)

@@ -8,8 +8,7 @@ of `gamma`. Moments are those of Oliveira (2014), chapter 2::
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,12 +16,15 @@ from scipy import optimize, special
 
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import NotEstimableError
-from sm_combined.families.base import Density, Family, Guess, Orthogonality, Response, Ridge, Shapes
-from sm_combined.families.censoring import censor, hazards_at_events
+from sm_combined.families.base import Family, Guess, Orthogonality, Ridge
+from sm_combined.families.censoring import hazards_at_events
+from sm_combined.families.density import Density
 from sm_combined.families.derivatives import Table, compose, keys
 from sm_combined.families.gamma import LARGEST_EXPONENT, gamma_term, log_gamma_moment
 from sm_combined.families.log_link import LogLinkFamily, log_expm1
-from sm_combined.families.parameters import Role, Shape
+from sm_combined.families.parameters import Role, Shape, Shapes
+from sm_combined.families.reading import LeftSide, ResponseParts
+from sm_combined.families.time_records import Times, read_times, surv_parts
 
 _WEIBULL_SHAPE = Shape("r", "weibull_shape", Role.POWER)
 _PARETO_LIMIT = (
@@ -37,61 +39,6 @@ _EXACT_TIMES = (
     "random effects can fit the times exactly, as when all times are equal, or in a small sample "
     "with one record to an individual. Simplify the model, or add data."
 )
-
-
-@dataclass(frozen=True)
-class Times(Response):
-    """Each time lies in (lower, upper], or equals both, and is known to exceed ``entry``."""
-
-    lower: Floats
-    upper: Floats
-    entry: Floats
-
-    def take(self, rows: Ints) -> Times:
-        return Times(self.lower[rows], self.upper[rows], self.entry[rows])
-
-    def as_matrix(self) -> Floats:
-        return np.column_stack([self.lower, self.upper, self.entry])
-
-    @property
-    def is_exact(self) -> Bools:
-        return self.lower == self.upper
-
-    @property
-    def is_bracketed(self) -> Bools:
-        """Left or interval censored."""
-        return (self.lower < self.upper) & np.isfinite(self.upper)
-
-    @cached_property
-    def recorded(self) -> Floats:
-        return np.where(np.isfinite(self.upper), self.upper, self.lower)
-
-    @property
-    def exact(self) -> Floats:
-        return np.where(self.is_exact, self.lower, np.nan)
-
-    @property
-    def drift(self) -> Floats:
-        return np.where(np.isinf(self.upper), -1.0, self.lower == self.entry)
-
-    @property
-    def bounds(self) -> tuple[Floats, Floats]:
-        return self.lower, self.upper
-
-    def as_recorded(self, drawn: Floats, rng: np.random.Generator) -> Times:
-        drawn = drawn.clip(1e-300, 1e300)
-        return Times(*censor(rng, drawn, self.lower, self.upper, self.entry), self.entry)
-
-    def tally(self) -> dict[str, int]:
-        left = self.lower == 0
-        kinds = {
-            "Exact times": self.is_exact,
-            "Right censored": np.isinf(self.upper),
-            "Left censored": left,
-            "Interval censored": self.is_bracketed & ~left,
-            "Delayed entries": self.entry > 0,
-        }
-        return {kind: int(rows.sum()) for kind, rows in kinds.items() if rows.any()}
 
 
 def _log_one_minus_exp(gap: Floats, order: int) -> list[Floats]:
@@ -213,6 +160,22 @@ class Exponential(LogLinkFamily[Times]):
     is_time = True
     quiet_rows = "no events"
     other_methods = ("moments",)
+
+    def formula_parts(self, left: LeftSide) -> dict[str, str]:
+        return surv_parts(left)
+
+    def array_parts(self, n_columns: int, given: Collection[str]) -> tuple[str, ...]:
+        return ("lower", "upper") if n_columns == 2 and "status" not in given else ("time",)
+
+    def missing_rows(self, lacking: Mapping[str, Bools]) -> Bools:
+        """An interval may lack one of its ends."""
+        lacking = dict(lacking)
+        if "lower" in lacking:
+            lacking["lower"] = lacking["lower"] & lacking.pop("upper")
+        return super().missing_rows(lacking)
+
+    def read(self, parts: ResponseParts) -> Times:
+        return read_times(parts)
 
     def require_method(self, method: str, has_formulas: bool) -> None:
         if not has_formulas and method == "pql":

@@ -13,12 +13,7 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.design.formula_input import FormulaInput, gather, with_groups
-from sm_combined.errors import choose
 from sm_combined.families.base import Family
-from sm_combined.families.counts import Poisson
-from sm_combined.families.gaussian import Gaussian
-from sm_combined.families.links import LINKS
-from sm_combined.families.proportions import Binomial
 
 _CONTAINERS = (list, dict, set, np.ndarray, pd.Series, pd.DataFrame)
 
@@ -38,34 +33,10 @@ def callers_names(eval_env: Any) -> Mapping[str, Any]:
 
 
 def family_of(
-    kind: type[Family],
-    given: Collection[str],
-    overdispersion: Any,
-    link: Any = None,
-    residual: Any = True,
+    kind: type[Family], given: Collection[str], overdispersion: Any, **options: Any
 ) -> Family:
     """The family that the constructor's options describe; ``given`` names its other arguments."""
-    choose("overdispersion", overdispersion, (True, False, "linear")[: 3 if kind is Poisson else 2])
-    if "dispersion" in given and not overdispersion and kind is not Gaussian:
-        raise ValueError(
-            "dispersion= describes the overdispersion, so it needs overdispersion=True."
-        )
-    if kind is Poisson:
-        return Poisson(
-            bool(overdispersion), linear=overdispersion == "linear", inflated="inflation" in given
-        )
-    if kind is Binomial:
-        choose("link", link, tuple(LINKS))
-        return Binomial(bool(overdispersion), link=link)
-    if kind is Gaussian:
-        choose("residual", residual, (True, False))
-        if "dispersion" in given and not residual:
-            raise ValueError(
-                "dispersion= describes the white noise, so it needs residual=True. For a variance "
-                "at each occasion, write ar1(t|g, heterogeneous=True) or us(t|g)."
-            )
-        return Gaussian(bool(overdispersion), residual=bool(residual))
-    return kind(bool(overdispersion))
+    return kind.from_options(given, overdispersion, **options)
 
 
 def formula_source(inputs: dict[str, Any], missing: str) -> FormulaInput:

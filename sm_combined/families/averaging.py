@@ -1,0 +1,102 @@
+"""The moments of an outcome over a normal effect b ~ N(0, s), by Gauss-Hermite quadrature.
+
+With m(eta + b) and v(eta + b) the mean and variance given b::
+
+    E[Y] = E[m],        Var(Y) = Var(m) + E[v]
+
+If m has the coefficients a_j on the orthonormal Hermite polynomials in b, a genetic part g of the
+variance s explains ``sum_j a_j^2 (g/s)^j`` of Var(m), by Mehler's formula. The first term of that
+sum is the additive part (de Villemereuil et al. 2016).
+
+A negative s, from a fit without bounds, continues the series in s. That is an integral along the
+imaginary axis, so m and v are then called with complex predictors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from scipy import special
+
+from sm_combined.arrays import Floats
+from sm_combined.families.parameters import Shapes
+
+#: A mean or variance given the predictor, which has the shape (nodes, rows).
+Conditional = Callable[[np.ndarray, Shapes], np.ndarray]
+
+# The nodes have to reach where exp(2 b) has its weight, and to resolve a logistic curve. These
+# give eight digits or more for both, up to a variance of 10.
+_FEWEST_POINTS = 32
+_POINTS_PER_VARIANCE = 16
+_MOST_POINTS = 256  # the outer weights underflow soon after
+_POINTS_IF_NEGATIVE = 8  # more would come near the poles of a logistic curve
+_MOST_CELLS = 10**6  # rows times nodes in memory at once
+
+
+class Averages(NamedTuple):
+    """Moments over the normal effect, each of shape (rows,)."""
+
+    mean: Floats
+    variance: Floats
+    #: The part of the variance that the genetic effect explains.
+    genetic: Floats
+    #: The part that a straight line in the genetic effect explains.
+    additive: Floats
+
+
+@cache
+def _hermite_rule(points: int) -> tuple[Floats, Floats]:
+    """Nodes, and the matrix (degrees, nodes) from values there to Hermite coefficients.
+
+    Its first row holds the weights. The recurrence keeps the digits of the tiny outer entries,
+    which multiply the huge outer values of an exponential.
+    """
+    nodes, weights = special.roots_hermitenorm(points)
+    transform = np.empty((points, points))
+    transform[0] = weights / weights.sum()
+    transform[1] = nodes * transform[0]
+    for j in range(2, points):
+        transform[j] = (nodes * transform[j - 1] - np.sqrt(j - 1) * transform[j - 2]) / np.sqrt(j)
+    return nodes, transform
+
+
+def _points_for(s: Floats) -> int:
+    if s.min(initial=0) < 0:
+        return _POINTS_IF_NEGATIVE
+    steps = np.ceil(np.nanmax(s, initial=0))
+    return int(min(_FEWEST_POINTS + _POINTS_PER_VARIANCE * steps, _MOST_POINTS))
+
+
+def explained_variance(squares: Floats, genetic_share: Floats) -> Floats:
+    """Mehler's sum, from the squared coefficients of degree 1 and up, as (degrees, rows)."""
+    total = np.zeros(genetic_share.shape)
+    for square in squares[::-1]:
+        total = (total + square) * genetic_share
+    return total
+
+
+def average(
+    mean: Conditional, variance: Conditional, eta: Floats, s: Floats, g: Floats, shapes: Shapes
+) -> Averages:
+    """The moments of rows with the fixed part ``eta``, when g of the variance s is genetic."""
+    eta, s, g = np.broadcast_arrays(eta, s, g)
+    nodes, transform = _hermite_rule(_points_for(s))
+    genetic_share = np.divide(g, s, np.zeros(s.shape), where=s != 0)
+    found = Averages(*np.empty((len(Averages._fields), eta.size)))
+    batch = _MOST_CELLS // nodes.size
+    for start in range(0, eta.size, batch):
+        rows = slice(start, start + batch)
+        predictors = eta[rows] + np.outer(nodes, np.emath.sqrt(s[rows]))
+        own = shapes.at(rows)
+        with np.errstate(over="ignore", invalid="ignore"):
+            coefficients = transform @ mean(predictors, own)
+            within = transform[0] @ np.broadcast_to(variance(predictors, own), predictors.shape)
+            squares = np.real(coefficients[1:] ** 2)
+            found.mean[rows] = coefficients[0].real
+            found.variance[rows] = squares.sum(axis=0) + within.real
+            found.genetic[rows] = explained_variance(squares, genetic_share[rows])
+            found.additive[rows] = squares[0] * genetic_share[rows]
+    return found

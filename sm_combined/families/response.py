@@ -1,0 +1,103 @@
+"""Outcomes once they are checked. Every array has the shape (rows,) unless it says otherwise."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from sm_combined.arrays import Bools, Floats, Ints
+from sm_combined.errors import NotEstimableError
+
+
+class Response(ABC):
+    """Checked outcomes, one to a row."""
+
+    @abstractmethod
+    def take(self, rows: Ints) -> Self:
+        """The outcomes of these rows."""
+
+    @abstractmethod
+    def as_matrix(self) -> Floats:
+        """Everything that is recorded, as (rows, parts)."""
+
+    @property
+    @abstractmethod
+    def recorded(self) -> Floats:
+        """The number on record, even where it is only a bound."""
+
+    @property
+    @abstractmethod
+    def exact(self) -> Floats:
+        """The outcome, or NaN where it is censored."""
+
+    @property
+    @abstractmethod
+    def drift(self) -> Floats:
+        """The direction in which each row's likelihood rises for ever with its predictor.
+
+        It is -1 for a count of zero, 1 for a row of successes only, and 0 for a row whose
+        likelihood has a finite maximum. Separation is found from these signs.
+        """
+
+    @property
+    def is_incomplete(self) -> Bools:
+        """The rows that are censored, or were sampled from only a part of their distribution."""
+        return np.isnan(self.exact)
+
+    @property
+    def trials(self) -> Floats | None:
+        """How many trials each proportion is out of."""
+        return None
+
+    @property
+    def bounds(self) -> tuple[Floats, Floats]:
+        """The least and the most that each outcome can be, in the units of the sampler."""
+        return self.recorded, self.recorded
+
+    @abstractmethod
+    def as_recorded(self, drawn: Floats, rng: np.random.Generator) -> Self:
+        """New outcomes of the same rows, recorded in the way that these were."""
+
+    def tally(self) -> dict[str, int]:
+        """Counts of the kinds of record, for the summary."""
+        return {}
+
+    def empirical_survival(self) -> tuple[Floats, Floats]:
+        """For a family that `is_time`: when rows end, and the share that outlasts each time."""
+        raise NotEstimableError("Survival curves are for models of times.")
+
+    @property
+    def survival_estimator(self) -> str:
+        """The name of the estimator that `empirical_survival` uses."""
+        return "Kaplan-Meier"
+
+
+@dataclass(frozen=True)
+class Uncensored(Response):
+    """Outcomes that are one number each."""
+
+    y: Floats
+
+    def take(self, rows: Ints) -> Self:
+        return type(self)(self.y[rows])
+
+    def as_matrix(self) -> Floats:
+        return self.y[:, None]
+
+    def as_recorded(self, drawn: Floats, rng: np.random.Generator) -> Self:
+        return type(self)(drawn)
+
+    @property
+    def recorded(self) -> Floats:
+        return self.y
+
+    @property
+    def exact(self) -> Floats:
+        return self.y
+
+    @property
+    def drift(self) -> Floats:
+        return np.zeros(self.y.size)

@@ -1,0 +1,24 @@
+"""The links from a mean to the predictor, by the names that `Family.mean_scale` takes."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import special
+
+from sm_combined.families.links import LINKS
+
+
+class Scale(NamedTuple):
+    """A link and its inverse. The inverse also takes a complex predictor."""
+
+    predictor: Callable[[Any], Any]
+    mean: Callable[[Any], Any]
+
+
+SCALES = {
+    "identity": Scale(np.positive, np.positive),
+    "log": Scale(np.log, np.exp),
+    "logit": Scale(special.logit, LINKS["logit"].probability),
+    "probit": Scale(special.ndtri, LINKS["probit"].probability),
+}
