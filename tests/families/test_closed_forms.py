@@ -6,13 +6,14 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy import stats
 
-from sm_combined.families.base import Shapes
 from sm_combined.families.counts import Counts, Poisson
 from sm_combined.families.derivatives import keys
 from sm_combined.families.gamma import gamma_term, log_gamma_moment
+from sm_combined.families.parameters import Shapes
 from sm_combined.families.proportions import Binomial, Proportions
 from sm_combined.families.rising import rising
-from sm_combined.families.times import Times, Weibull
+from sm_combined.families.time_records import Times
+from sm_combined.families.times import Weibull
 
 mpmath.mp.dps = 60
 
