@@ -8,13 +8,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, product
 
 import numpy as np
 
 from sm_combined.arrays import Floats, Ints
-from sm_combined.families.base import Density, Shapes
+from sm_combined.families.density import Density
 from sm_combined.families.derivatives import Table, key
+from sm_combined.families.parameters import Shapes
 from sm_combined.likelihood.kernels import add_effects, group_products
 
 
@@ -22,23 +23,25 @@ from sm_combined.likelihood.kernels import add_effects, group_products
 class Block:
     """Rows sorted by group, with orthonormal designs stored as (columns, rows)."""
 
-    x: Floats
-    z: Floats
-    offset: Floats
+    x: Floats  # (fixed effects, rows)
+    z: Floats  # (effects of a group, rows)
+    offset: Floats  # (rows,)
     density: Density
-    shape_columns: dict[str, Floats]  # the design of each shape
-    starts: Ints
+    shape_columns: dict[str, Floats]  # the design of each shape, by its symbol
+    starts: Ints  # the first row of each group, and then the number of rows
     groups: slice  # which of the model's groups these are
     n_params: int
 
     @cached_property
     def symbols(self) -> str:
+        """The letters of the shapes."""
         return "".join(self.shape_columns)
 
     @cached_property
     def _predictors(self) -> list[tuple[str, slice, Floats]]:
         """For the linear predictor and each shape: its symbol, its parameters and its design."""
-        found, stop = [], 0
+        found = []
+        stop = 0
         for symbol, columns in {"e": self.x, **self.shape_columns}.items():
             found.append((symbol, slice(stop, stop + len(columns)), columns))
             stop += len(columns)
@@ -46,7 +49,7 @@ class Block:
 
     @cached_property
     def zz(self) -> Floats:
-        """All products of two columns of z."""
+        """All products of two columns of z, as (effects * effects, rows)."""
         return (self.z[:, None] * self.z).reshape(-1, self.offset.size)
 
     @cached_property
@@ -54,25 +57,26 @@ class Block:
         return np.diff(self.starts)
 
     def fixed_part(self, params: Floats) -> Floats:
+        """Each row's predictor without the normal effects."""
         return params[: len(self.x)] @ self.x + self.offset
 
     def terms(
         self, fixed: Floats, effects: Floats, shapes: Shapes, order: int, symbols: str = ""
     ) -> Table:
-        """The density's table at ``effects`` of shape (q, nodes, groups)."""
+        """The density's table at ``effects`` of shape (effects, nodes, groups)."""
         eta = add_effects(fixed, self.z, np.ascontiguousarray(effects), self.starts)
         return self.density.terms(eta, shapes, order, symbols)
 
     def total(self, rows: Floats) -> Floats:
-        """Sums over each group."""
+        """Sums over each group: from (..., rows) to (..., groups)."""
         return np.add.reduceat(rows, self.starts[:-1], axis=-1)
 
     def products(self, left: Floats, right: Floats) -> Floats:
-        """Sums over each group of every row of ``left`` times every row of ``right``."""
+        """Sums of products over each group: from (a, rows) and (b, rows) to (a, b, groups)."""
         return group_products(left, right, self.starts)
 
     def spread(self, by_group: Floats) -> Floats:
-        """Each group's value on each of its rows."""
+        """Each group's value on each of its rows: from (..., groups) to (..., rows)."""
         return by_group.repeat(self._sizes, axis=-1)
 
     def gradients(self, table: Table, of: str = "", times: Floats | None = None) -> Floats:
@@ -104,11 +108,17 @@ class Block:
     def add_constants(
         self, shapes: Shapes, values: Floats, scores: Floats, hessian: Floats
     ) -> None:
-        """Add, in place, the part of the density that is free of the predictor."""
+        """Add, in place, the part of the density that is free of the predictor.
+
+        The shapes are (groups,), (parameters, groups) and (parameters, parameters). An empty
+        ``hessian`` asks for the values alone.
+        """
         symbols = self.symbols if hessian.size else ""
         table = self.density.constants(shapes, symbols)
         values += self.total(table[""])
         for symbol, at, columns in self._predictors:
             if symbol in table:
                 scores[at] += self.total(columns * table[symbol])
-                hessian[at, at] += columns * table[2 * symbol] @ columns.T
+        for (first, at, left), (second, to, right) in product(self._predictors, repeat=2):
+            if (name := key(first + second)) in table:
+                hessian[at, to] += left * table[name] @ right.T

@@ -44,21 +44,25 @@ def add_effects(fixed: Floats, design: Floats, effects: Floats, starts: Ints) ->
 
 
 @_compiled
-def inverse_roots(bend: Floats, factor: Floats) -> Floats:
-    """Upper triangular C with ``C C' = (I - L' bend L)^-1`` for each group; L is ``factor``.
+def inverse_roots(hessian: Floats, factor: Floats) -> Floats:
+    """Upper triangular C with ``C C' = (I - L' hessian L)^-1`` for each group; L is ``factor``.
+
+    ``hessian`` is that of the data's log-density in the effects. It and the result have the shape
+    (effects, effects, groups).
 
     Where the matrix is not positive definite, which can happen away from a mode, its bad pivots
     are replaced by one, so that a Newton step still goes uphill.
     """
-    size, _, groups = bend.shape
+    size, _, groups = hessian.shape
     roots = np.zeros((size, size, groups))
-    upper, half = np.empty((size, size)), np.empty((size, size))
+    upper = np.empty((size, size))  # the Cholesky factor of the matrix
+    half = np.empty((size, size))  # hessian @ L
     for g in range(groups):
         for i in range(size):
             for j in range(size):
                 total = 0.0
                 for m in range(j, size):
-                    total += bend[i, m, g] * factor[m, j]
+                    total += hessian[i, m, g] * factor[m, j]
                 half[i, j] = total
         for j in range(size):
             for i in range(j + 1):
@@ -83,7 +87,7 @@ def inverse_roots(bend: Floats, factor: Floats) -> Floats:
 @_compiled
 def advance_modes(
     value: Floats,
-    slope: Floats,
+    data_gradient: Floats,
     roots: Floats,
     factor: Floats,
     reach: float,
@@ -93,43 +97,46 @@ def advance_modes(
 ) -> float:
     """Move each group's mode by a Newton step, or back by half its last step if that went down.
 
-    ``value`` and ``slope`` are the data's log-density and its gradient in b = L u. No step moves
-    an effect by more than ``reach``. The last three arguments are updated in place. Returns the
-    largest squared Newton decrement.
+    ``value`` (groups,) and ``data_gradient`` (effects, groups) are the data's log-density and its
+    gradient in b = L u, and ``roots`` is from `inverse_roots`. No step changes an effect by more
+    than ``reach``. ``modes`` and their last ``steps``, both (effects, groups), and the ``best``
+    joint log-density so far are updated in place. Returns the largest squared Newton decrement.
     """
     size, groups = modes.shape
-    gradient, scaled = np.empty(size), np.empty(size)
+    gradient = np.empty(size)  # of the joint log-density, in u
+    scaled = np.empty(size)  # C' gradient
     worst = 0.0
     for g in range(groups):
-        height = value[g]
+        joint = value[g]
         for i in range(size):
-            height -= 0.5 * modes[i, g] ** 2
+            joint -= 0.5 * modes[i, g] ** 2
             gradient[i] = -modes[i, g]
             for m in range(i, size):
-                gradient[i] += factor[m, i] * slope[m, g]
+                gradient[i] += factor[m, i] * data_gradient[m, g]
         decrement = 0.0
         for j in range(size):
             scaled[j] = 0.0
             for i in range(j + 1):
                 scaled[j] += roots[i, j, g] * gradient[i]
             decrement += scaled[j] ** 2
-        if not decrement <= worst:
+        if not decrement <= worst:  # written so that NaN counts as infinite
             worst = decrement if decrement > 0 else np.inf
-        if not height >= best[g] - 1e-11 * (1 + abs(best[g])) and not decrement < 1e-6:
+        # Go back if the density fell by more than rounding, unless the mode is as good as found.
+        if not joint >= best[g] - 1e-11 * (1 + abs(best[g])) and not decrement < 1e-6:
             for i in range(size):
                 steps[i, g] *= 0.5
                 modes[i, g] -= steps[i, g]
             continue
-        best[g] = height
+        best[g] = joint
         longest = 0.0
         for i in range(size):
             steps[i, g] = 0.0
             for j in range(i, size):
                 steps[i, g] += roots[i, j, g] * scaled[j]
-            move = 0.0
+            change = 0.0
             for j in range(i + 1):
-                move += factor[i, j] * steps[j, g]
-            longest = max(longest, abs(move))
+                change += factor[i, j] * steps[j, g]
+            longest = max(longest, abs(change))
         for i in range(size):
             if longest > reach:
                 steps[i, g] *= reach / longest

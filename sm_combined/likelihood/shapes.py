@@ -11,9 +11,10 @@ import numpy as np
 from sm_combined.arrays import Floats, Ints
 from sm_combined.design.design import Design
 from sm_combined.design.submodels import Submodel
-from sm_combined.families.base import Density, Family, Shapes
+from sm_combined.families.base import Family
+from sm_combined.families.density import Density
 from sm_combined.families.derivatives import Table, key
-from sm_combined.families.parameters import Role, Shape
+from sm_combined.families.parameters import Role, Shape, Shapes
 
 
 @dataclass(frozen=True)
@@ -21,7 +22,7 @@ class ShapePart:
     """One shape in a model: a constant, a value by level, or coefficients on its link scale."""
 
     shape: Shape
-    at: slice
+    at: slice  # in the parameter vector
     names: list[str]
     submodel: Submodel | None
 
@@ -31,15 +32,17 @@ class ShapePart:
 
     @property
     def is_linked(self) -> bool:
+        """Whether the parameters are coefficients on the link scale, and not values."""
         return self.submodel is not None and self.submodel.levels is None
 
     def values(self, params: Floats, matrix: Floats) -> Floats:
-        """For each row of the submodel's matrix."""
+        """The shape's value in each row of a submodel's matrix, which is (rows, parameters)."""
         linear = np.dot(matrix, params[self.at])
         return self.shape.inverse_link(linear) if self.is_linked else linear
 
 
 def _names(shape: Shape, submodel: Submodel | None) -> list[str]:
+    """What users see in ``params`` for this shape."""
     if submodel is None:
         return [shape.name]
     if submodel.levels is None:
@@ -69,7 +72,11 @@ class ShapeLayout:
         return next((part for part in self.parts.values() if part.shape.role is role), None)
 
     def shapes(self, params: Floats, matrices: Mapping[str, Floats] | None = None) -> Shapes:
-        """Those that vary have a value for each fitted row, or for each row of these matrices."""
+        """The shapes at these parameters.
+
+        One that varies has a value for each fitted row, or for each row of its matrix in
+        ``matrices``. It is left out if that lacks its matrix.
+        """
         values: dict[str, Any] = {}
         for symbol, part in self.parts.items():
             if part.submodel is None:
@@ -94,10 +101,12 @@ class LinkedDensity(Density):
     """Some rows' density, taking shapes for all rows and giving derivatives in their predictors."""
 
     def __init__(self, density: Density, layout: ShapeLayout, rows: Ints) -> None:
-        self._density, self._rows = density, rows
+        self._density = density
+        self._rows = rows
         self._linked = [part for part in layout.parts.values() if part.is_linked]
 
     def _chain(self, table: Table, shapes: Shapes) -> Table:
+        """The chain rule, from derivatives in each linked shape to those in its predictor."""
         for part in self._linked:
             first, second = part.shape.link_derivatives(shapes[part.symbol])
             chained = {
