@@ -11,16 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from sm_combined.errors import NotEstimableError
-from sm_combined.families.base import DEFINITIONS, Shapes
+from sm_combined.families.base import DEFINITIONS
 from sm_combined.families.counts import Poisson
 from sm_combined.families.log_link import LogLinkFamily
+from sm_combined.families.parameters import Role, Shapes
 from sm_combined.families.times import Weibull
 
 __all__ = ["Moments", "Parameters", "counts", "invert_counts", "invert_times", "times"]
 
 
 class Parameters(NamedTuple):
-    """Those of a model with one random intercept, in the order that `counts` takes them."""
+    """The parameters of a model with one random intercept, in the order of `counts`."""
 
     intercept: float
     genetic_variance: float
@@ -38,10 +39,12 @@ class Moments:
     _shapes: Shapes
 
     def __post_init__(self) -> None:
-        given = [self._intercept, self._genetic, self._other, self._shapes.k, self._shapes.r]
+        overdispersion = self._family.value(self._shapes, Role.OVERDISPERSION)
+        power = self._family.value(self._shapes, Role.POWER)
+        given = [self._intercept, self._genetic, self._other, overdispersion, power]
         if any(map(np.ndim, given)):
             raise TypeError("Each parameter must be a single number.")
-        if not np.isfinite(given).all() or self._shapes.r <= 0:
+        if not np.isfinite(given).all() or power <= 0:
             raise ValueError("The parameters must be finite, and the Weibull shape positive.")
         if not self.variance > 0:
             raise NotEstimableError("These negative components leave the outcome no variance.")
@@ -52,6 +55,7 @@ class Moments:
 
     @property
     def _at(self) -> tuple[np.ndarray, np.ndarray]:
+        """The fixed part and the variance of the normal part, as arrays of one row."""
         return np.array([self._intercept], float), np.array([self._genetic + self._other], float)
 
     @property
@@ -66,7 +70,7 @@ class Moments:
 
     @property
     def covariance(self) -> float:
-        """Of two outcomes that share the genetic effect only."""
+        """The covariance of two outcomes that share the genetic effect only."""
         return self.icc * self.variance
 
     @property
@@ -124,9 +128,9 @@ def counts(
     >>> round(closed_form.counts(2.793, 0.005).heritability(), 4)
     0.0781
     """
-    return Moments(
-        Poisson(True), intercept, genetic_variance, other_variance, Shapes(k=gamma_variance)
-    )
+    family = Poisson(overdispersion=True)
+    shapes = family.shapes_by_role({Role.OVERDISPERSION: gamma_variance})
+    return Moments(family, intercept, genetic_variance, other_variance, shapes)
 
 
 def times(
@@ -152,8 +156,9 @@ def times(
     -------
     Moments
     """
-    shapes = Shapes(r=weibull_shape, k=gamma_variance)
-    return Moments(Weibull(True), intercept, genetic_variance, other_variance, shapes)
+    family = Weibull(overdispersion=True)
+    shapes = family.shapes_by_role({Role.POWER: weibull_shape, Role.OVERDISPERSION: gamma_variance})
+    return Moments(family, intercept, genetic_variance, other_variance, shapes)
 
 
 def _invert(
@@ -163,13 +168,15 @@ def _invert(
         raise ValueError(
             "The mean, variance and shape must be positive, and the correlation in [-1, 1]."
         )
-    log_mean, total = np.log([mean]), variance / mean**2
-    phi = total * (1 - correlation) - family.known_share(log_mean, Shapes())[0]
-    genetic, shapes = family.invert(phi, np.array([correlation * total]), shape)
-    intercept = (log_mean - family.log_mean(np.zeros(1), genetic, shapes)) / family.mean_slope(
-        shapes
-    )
-    return Parameters(float(intercept[0]), float(genetic[0]), float(shapes.k))
+    log_mean = np.log([mean])
+    relative_variance = variance / mean**2
+    phi = relative_variance * (1 - correlation) - family.known_share(log_mean, Shapes())[0]
+    tau = correlation * relative_variance
+    genetic, shapes = family.invert(phi, np.array([tau]), shape)
+    log_mean_at_zero = family.log_mean(np.zeros(1), genetic, shapes)
+    intercept = (log_mean - log_mean_at_zero) / family.mean_slope(shapes)
+    gamma_variance = family.value(shapes, Role.OVERDISPERSION)
+    return Parameters(float(intercept[0]), float(genetic[0]), float(gamma_variance))
 
 
 def invert_counts(mean: float, variance: float, correlation: float) -> Parameters:
@@ -187,7 +194,7 @@ def invert_counts(mean: float, variance: float, correlation: float) -> Parameter
         The genetic variance has the sign of the correlation. The gamma variance is negative if
         ``variance * (1 - correlation)`` is below the mean.
     """
-    return _invert(Poisson(True), mean, variance, correlation, 1.0)
+    return _invert(Poisson(overdispersion=True), mean, variance, correlation, 1.0)
 
 
 def invert_times(
@@ -206,4 +213,4 @@ def invert_times(
     -------
     parameters : Parameters
     """
-    return _invert(Weibull(True), mean, variance, correlation, weibull_shape)
+    return _invert(Weibull(overdispersion=True), mean, variance, correlation, weibull_shape)

@@ -15,6 +15,9 @@ from sm_combined.design.terms import require_independent
 from sm_combined.errors import DataError, FormulaError
 from sm_combined.linalg.whitening import invert_triangular
 
+# An indicator that comes through an inverted matrix is this near a whole number.
+_ROUNDING = 1e-6
+
 
 @dataclass(frozen=True)
 class Submodel:
@@ -24,17 +27,18 @@ class Submodel:
     matrix times ``transform``: the indicators of the levels, or else orthonormal columns.
     """
 
-    matrix: Floats
-    transform: Floats
+    matrix: Floats  # (rows, parameters)
+    transform: Floats  # (parameters, parameters)
     column_names: tuple[str, ...]
     levels: tuple[str, ...] | None
 
     def encode(self, raw: Floats, index: pd.Index) -> Floats:
-        """The ``matrix`` of new rows."""
+        """The ``matrix`` of new rows, from the formula's own matrix for them."""
         matrix = raw @ self.transform
         if self.levels is None:
             return matrix
-        between = ((abs(matrix - np.rint(matrix)) > 1e-6) | (matrix < -0.5)).any(axis=1)
+        is_fraction = abs(matrix - np.rint(matrix)) > _ROUNDING
+        between = (is_fraction | (np.rint(matrix) < 0)).any(axis=1)
         if between.any():
             raise DataError(
                 "The fit has no dispersion or inflation for the values in "
@@ -50,8 +54,9 @@ def submodel(
     label: Callable[[int], str],
     is_linked: bool = False,
 ) -> Submodel | None:
-    """None if it is a constant. ``label`` names the level of the row at a position.
+    """The submodel of a formula's matrix ``raw``, or None if that amounts to a constant.
 
+    ``what`` is the model's argument, and ``label`` names the level of the row at a position.
     ``is_linked`` keeps the link scale even where the columns amount to a value for each level.
     """
     if not raw.shape[1]:

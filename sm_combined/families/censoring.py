@@ -12,6 +12,11 @@ import numpy as np
 
 from sm_combined.arrays import Bools, Floats
 
+# Turnbull's estimate only has to be good enough for a plot. It takes as many steps as fit in this
+# many row updates, within these bounds.
+_TURNBULL_UPDATES = 3e7
+_TURNBULL_STEPS = (200, 5000)
+
 
 def kaplan_meier(times: Floats, ended: Bools, entry: Floats | None = None) -> tuple[Floats, Floats]:
     """The distinct times at which some row ended, and the share that lasts beyond each."""
@@ -28,13 +33,15 @@ def empirical_survival(lower: Floats, upper: Floats, entry: Floats) -> tuple[Flo
     if (lower == upper)[ended].all():
         return kaplan_meier(lower, ended, entry)
     steps = np.unique(upper[ended])
+    # A row's event lies at one of steps[first:stop].
     first = np.where(
         lower == upper, np.searchsorted(steps, lower), np.searchsorted(steps, lower, "right")
     )
-    stop, size = np.searchsorted(steps, upper) + 1, steps.size + 1  # the last place is "never"
+    stop = np.searchsorted(steps, upper) + 1
+    size = steps.size + 1  # the last place is "never"
     entered = np.cumsum(np.bincount(np.searchsorted(steps, entry, "right"), minlength=size))
     hazard = 1 / np.arange(size, 0, -1)
-    for _ in range(int(np.clip(3e7 / lower.size, 200, 5000))):  # enough for a picture
+    for _ in range(int(np.clip(_TURNBULL_UPDATES / lower.size, *_TURNBULL_STEPS))):
         lasting = np.cumprod(np.append(1, 1 - hazard.clip(0, 1 - 1e-9)))
         lasting[-1] = 0
         weights = 1 / (lasting[first] - lasting[stop]).clip(1e-300)
@@ -69,20 +76,29 @@ def censor(
     rng: np.random.Generator, new: Floats, lower: Floats, upper: Floats, entry: Floats
 ) -> tuple[Floats, Floats]:
     """The bounds on each new time, given those that were recorded in its row."""
-    right, left, exact = np.isinf(upper), lower == entry, lower == upper
-    recorded, between = np.where(right, lower, upper), ~(right | left | exact)
+    right = np.isinf(upper)
+    left = lower == entry
+    exact = lower == upper
+    between = ~(right | left | exact)
+    recorded = np.where(right, lower, upper)
     if not (exact | between).any():  # each row was looked at once
-        return np.where(new > recorded, recorded, entry), np.where(new > recorded, np.inf, recorded)
+        lasted = new > recorded
+        return np.where(lasted, recorded, entry), np.where(lasted, np.inf, recorded)
     end = _limits(rng, recorded, right, kaplan_meier((lower + recorded) / 2, right, entry))
-    low, high = new, new
+    low = high = new
     if between.any():
         # A row that lasted to its limit says nothing of its visits, and borrows another's.
         like = np.where(right, rng.choice(np.flatnonzero(~right), new.size), np.arange(new.size))
         spacing = np.where(exact[like], 1, (upper - lower)[like])
-        visits = np.ceil((new - upper[like]) / spacing) * spacing + upper[like]
-        before = np.where(visits - spacing > entry + 1e-9 * spacing, visits - spacing, entry)
-        low, high = np.where(exact[like], new, [before, np.minimum(visits, end)])
+        next_visit = np.ceil((new - upper[like]) / spacing) * spacing + upper[like]
+        last_visit = next_visit - spacing
+        last_visit = np.where(last_visit > entry + 1e-9 * spacing, last_visit, entry)
+        low = np.where(exact[like], new, last_visit)
+        high = np.where(exact[like], new, np.minimum(next_visit, end))
     elif left.any():
+        # Left censoring is right censoring of minus the time.
         floor = -_limits(rng, -recorded, left, kaplan_meier(-recorded, left))
-        low, high = np.where(new < floor, [entry, floor], new)
-    return np.where(new > end, end, low), np.where(new > end, np.inf, high)
+        low = np.where(new < floor, entry, new)
+        high = np.where(new < floor, floor, new)
+    lasted = new > end
+    return np.where(lasted, end, low), np.where(lasted, np.inf, high)

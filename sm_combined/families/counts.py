@@ -41,6 +41,11 @@ _ZERO_INFLATION = Shape(
     coefficient_name="logit_{name}({label})",
 )
 _ONE_PERCENT = -2.326  # the normal quantile
+_LARGEST_LOG = 700  # whose exponential is still finite
+# For starting values: a log mean beyond this is a separated row's, and a gamma variance beyond
+# that is more likely an outlier's doing.
+_LARGEST_STARTING_LOG_MEAN = 40
+_LARGEST_STARTING_VARIANCE = 10
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,8 @@ class Counts(Uncensored):
 
 
 class _CountDensity(Density):
+    """The negative binomial. Its constants are computed once for each distinct count."""
+
     def __init__(self, y: Floats) -> None:
         self._y = y
         self._distinct = np.unique(y)
@@ -75,10 +82,13 @@ class _LinearCountDensity(Density):
     """``c(y, k / mu) + y eta - mu log(1 + k) / k - y log(1 + k) - log y!``, for c of `rising`."""
 
     def __init__(self, y: Floats) -> None:
-        self._y, self._log_factorial = y, special.gammaln(y + 1)
+        self._y = y
+        self._log_factorial = special.gammaln(y + 1)
 
     def terms(self, eta: Floats, shapes: Shapes, order: int, symbols: str) -> Table:
-        y, in_k, zeros = self._y, "k" in symbols, np.zeros(self._y.size)
+        y = self._y
+        in_k = "k" in symbols
+        zeros = np.zeros(y.size)
         log_mean = {
             name: eta if not name else np.array(name == "e", float) for name in keys(order, "")
         }
@@ -94,17 +104,31 @@ class _LinearCountDensity(Density):
         return table
 
     def constants(self, shapes: Shapes, symbols: str) -> Table:
-        y, k = self._y, shapes.k
+        y = self._y
+        k = shapes.k
         table = {"": -y * np.log1p(k) - self._log_factorial}
-        return table | {"k": -y / (1 + k), "kk": y / (1 + k) ** 2} if "k" in symbols else table
+        if "k" in symbols:
+            table.update(k=-y / (1 + k), kk=y / (1 + k) ** 2)
+        return table
+
+
+def _rough_gamma_variance(y: Floats, mean: Floats, n_groups: int) -> float:
+    """A moment estimate above zero, from means that were fitted to so many groups."""
+    # Each row counts by its information on k, so that a few large means do not decide.
+    weight = 1 / (1 + mean) ** 2
+    information = weight @ mean**2
+    df_correction = y.size / max(y.size - n_groups, 1)
+    k = weight @ (df_correction * (y - mean) ** 2 - y) / information
+    least = 0.3 / (1 + mean.mean()) / np.sqrt(1 + information)  # well within a standard error
+    return float(np.clip(k, least, _LARGEST_STARTING_VARIANCE))
 
 
 @dataclass(frozen=True)
 class Poisson(LogLinkFamily[Counts]):
     """Poisson counts with a log link."""
 
-    linear: bool = False
-    inflated: bool = False
+    linear: bool = False  # whether the variance is 1 + k times the mean (NB1)
+    inflated: bool = False  # whether some zeros are structural
 
     name = "Poisson"
     is_discrete = True
@@ -137,10 +161,16 @@ class Poisson(LogLinkFamily[Counts]):
         return not (self.linear or self.inflated)
 
     def code(self, mixed: bool) -> str:
-        return "ZI" * self.inflated + super().code(mixed).replace("G", "L" if self.linear else "G")
+        code = super().code(mixed)
+        if self.linear:
+            code = code.replace("G", "L")
+        return f"ZI{code}" if self.inflated else code
 
     def title(self, mixed: bool) -> str:
-        return "Zero-Inflated " * self.inflated + super().title(mixed) + " (NB1)" * self.linear
+        title = super().title(mixed)
+        if self.linear:
+            title += " (NB1)"
+        return f"Zero-Inflated {title}" if self.inflated else title
 
     def simpler(self) -> list[Family]:
         return [self.without(Role.OVERDISPERSION), self] if self.overdispersion else [self]
@@ -165,21 +195,18 @@ class Poisson(LogLinkFamily[Counts]):
         return np.log(response.y + 0.5)
 
     def guess(self, response: Counts, centre: Floats, eta: Floats, groups: Ints) -> Guess:
-        y, mean = response.y, np.exp(np.clip(eta, -40, 40))
-        totals, sizes = np.bincount(groups, y) + 0.5, np.bincount(groups)
+        y = response.y
+        mean = np.exp(np.clip(eta, -_LARGEST_STARTING_LOG_MEAN, _LARGEST_STARTING_LOG_MEAN))
+        sizes = np.bincount(groups)
+        totals = np.bincount(groups, y) + 0.5  # so that a group of zeros has a finite effect
         ratios = totals / np.bincount(groups, mean)
         k = 0.0
         if self.overdispersion:
-            mean *= ratios[groups]
-            # Each row counts by its information on k, so that a few large means do not decide.
-            weight = 1 / (1 + mean) ** 2
-            inflation = y.size / max(y.size - sizes.size, 1)
-            information = weight @ mean**2
-            k = float(weight @ (inflation * (y - mean) ** 2 - y) / information)
-            k = float(np.clip(k, 0.3 / (1 + mean.mean()) / np.sqrt(1 + information), 10))
+            k = _rough_gamma_variance(y, mean * ratios[groups], sizes.size)
+        # Call three zeros in ten structural, and start inside the range even with none.
         z = 0.3 * np.mean(y == 0) + 0.01 if self.inflated else 0.0
-        shapes = Shapes(k=k * np.median(mean) if self.linear else k * (1 - z), z=z)
-        return Guess(shapes, np.log(ratios), 1 / totals + k / sizes)
+        own_k = k * np.median(mean * ratios[groups]) if self.linear else k * (1 - z)
+        return Guess(Shapes(k=own_k, z=z), np.log(ratios), 1 / totals + k / sizes)
 
     def underdispersion(
         self, response: Counts, eta: Floats, predictor_variances: Floats, n_fixed: int
@@ -188,7 +215,8 @@ class Poisson(LogLinkFamily[Counts]):
 
         "Clearly" is Dean and Lawless's (1989) adjusted score test at 1%, good at small means too.
         """
-        y, mean = response.y, np.exp(eta)
+        y = response.y
+        mean = np.exp(eta)
         leverage = n_fixed / y.size + mean * predictor_variances
         squares = (y - mean) ** 2
         score = (squares - y + leverage * mean).sum() / np.sqrt(2 * mean @ mean)
@@ -206,18 +234,20 @@ class Poisson(LogLinkFamily[Counts]):
         return eta + s / 2 + np.log1p(-shapes.z)
 
     def known_share(self, log_mean: Floats, shapes: Shapes) -> Floats:
-        return shapes.p * (1 + shapes.k * self.linear) * np.exp(np.minimum(-log_mean, 700))
+        over_poisson = shapes.p * (1 + shapes.k) if self.linear else shapes.p
+        return over_poisson * np.exp(np.minimum(-log_mean, _LARGEST_LOG))
 
     def excess(self, shapes: Shapes) -> float:
-        return (shapes.p * shapes.k * (not self.linear) + shapes.z) / (1 - shapes.z)
+        from_gamma = 0.0 if self.linear else shapes.p * shapes.k
+        return (from_gamma + shapes.z) / (1 - shapes.z)
 
     def gamma_variance_for(self, excess: float, r: float) -> float:
         return excess
 
     def latent_variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
-        return np.log1p(
-            self.known_share(self.log_mean(eta, s, shapes), shapes) + self.excess(shapes)
-        )
+        """That of a lognormal with the same relative variance (Nakagawa et al. 2017)."""
+        known = self.known_share(self.log_mean(eta, s, shapes), shapes)
+        return np.log1p(known + self.excess(shapes))
 
     def draw(
         self, rng: np.random.Generator, eta: Floats, shapes: Shapes, like: Counts | None
@@ -225,4 +255,6 @@ class Poisson(LogLinkFamily[Counts]):
         mean = np.exp(eta)
         k = shapes.k / np.maximum(mean, 1e-100) if self.linear else shapes.k
         counts = rng.poisson(draw_gamma(rng, k, eta.shape) * mean)
-        return counts * (rng.random(eta.shape) >= shapes.z) if self.inflated else counts
+        if self.inflated:
+            counts[rng.random(eta.shape) < shapes.z] = 0
+        return counts

@@ -23,7 +23,7 @@ from sm_combined.families.derivatives import Table
 # Past this the term continues in a straight line: exactly so for k > 0, and for k = 0 at a
 # depth where the likelihood is zero anyway. Sixth powers of exp(x) stay finite.
 LARGEST_EXPONENT = 100.0
-_SERIES_BELOW = 0.05
+_SERIES_BELOW = 0.05  # where the remainder's closed form starts to cancel, and 12 terms suffice
 _KEYS = ("", "e", "ee", "k", "ek", "kk", "eee", "eeee", "eek", "ekk", "eeek", "eekk")
 
 _compiled = compiled(error_model="numpy", fastmath={"contract"})
@@ -74,6 +74,7 @@ def _log(x: float) -> float:
 
 @_compiled
 def _remainder(s: float, log_term: float) -> float:
+    """R, given ``log_term = -log(1 - s)``."""
     series = _polynomial(_REMAINDER_SERIES, s)
     closed = (log_term - s - 0.5 * s * s) / (s * s * s)
     return series if abs(s) < _SERIES_BELOW else closed
@@ -81,7 +82,10 @@ def _remainder(s: float, log_term: float) -> float:
 
 @_compiled
 def _fill(x: Floats, y: Floats, own: Floats, k: Floats, out: Floats) -> None:
-    """Write the first ``len(out)`` of ``_KEYS``, in loops simple enough to be vectorised."""
+    """Write the first ``len(out)`` of ``_KEYS``, in loops simple enough to be vectorised.
+
+    ``out`` has the shape (keys, nodes, rows), x (nodes, rows), and the others (rows,).
+    """
     wanted, nodes, rows = out.shape
     w, v, remainder = np.ones(rows), np.empty(rows), np.full(rows, 1 / 3)
     mixed = False
@@ -158,6 +162,7 @@ def log_gamma_moment(power: float, k: Floats) -> Floats:
             - tail(k)
         )
         direct = special.gammaln(a + power) - special.gammaln(a) - power * np.log(a)
+    # At a large gamma shape the direct form cancels, and Stirling's series has all the digits.
     return np.where(k * (10 + abs(power)) < 0.3, series, direct)
 
 

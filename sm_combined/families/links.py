@@ -15,12 +15,12 @@ from sm_combined.families.gamma import gamma_term
 class Link(ABC):
     """A symmetric link: the failure probability at eta is the success probability at -eta."""
 
-    #: Of the liability whose crossing of a threshold is a success.
+    #: The variance of the liability whose crossing of a threshold is a success.
     latent_variance: float
 
     @abstractmethod
     def probability(self, eta: np.ndarray) -> np.ndarray:
-        """p, for a real or complex predictor."""
+        """The success probability, for a real or complex predictor."""
 
     @abstractmethod
     def predictor(self, p: Floats) -> Floats:
@@ -28,12 +28,16 @@ class Link(ABC):
 
     @abstractmethod
     def binomial(self, eta: Floats, successes: Floats, failures: Floats, order: int) -> Table:
-        """The table of ``successes log(p) + failures log(1 - p)``."""
+        """The table of ``successes log(p) + failures log(1 - p)``.
+
+        ``eta`` has the shape (nodes, rows), and the counts (rows,).
+        """
 
     def log_probabilities(self, eta: Floats, order: int) -> tuple[Table, Table]:
         """The tables of ``log(p)`` and ``log(1 - p)``."""
         ones = np.ones(eta.shape[1])
-        return self.binomial(eta, ones, 0 * ones, order), self.binomial(eta, 0 * ones, ones, order)
+        zeros = np.zeros(eta.shape[1])
+        return self.binomial(eta, ones, zeros, order), self.binomial(eta, zeros, ones, order)
 
 
 class Logit(Link):
@@ -56,6 +60,7 @@ def log_normal_cdf(x: Floats, order: int) -> list[Floats]:
     """``log Phi(x)`` and its first ``order`` derivatives, for an order of 0, 2 or 4."""
     found = [special.log_ndtr(x)]
     if order >= 2:
+        # The density over the distribution function, in a form that holds far into the left tail.
         ratio = np.sqrt(2 / np.pi) / special.erfcx(-x / np.sqrt(2))
         second = -ratio * (x + ratio)
         found += [ratio, second]

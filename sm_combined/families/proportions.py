@@ -41,6 +41,8 @@ _MOST_POINTS = 1500  # the transform is a square matrix of this size
 # it is as good as 0/1.
 _MOST_TRIALS = 200
 _LARGEST_DISPERSION = 10.0
+_DISPERSION_KNOTS = 12  # of the spline of its Jacobian term, which is smooth
+_LARGEST_PREDICTOR = 30  # beyond this a working response would have no finite variance
 
 
 @dataclass(frozen=True)
@@ -85,20 +87,20 @@ class Proportions(Response):
 
 class _ProportionDensity(Density):
     def __init__(self, response: Proportions, link: Link, with_beta: bool) -> None:
-        self._counts, self._trials = (response.successes, response.failures), response.trials
-        self._link, self._with_beta = link, with_beta
-        self._log_ways = np.zeros(self._trials.size)
+        self._counts = (response.successes, response.failures)
+        self._trials = response.trials
+        self._link = link
+        self._with_beta = with_beta
+        self._log_ways = np.zeros(self._trials.size)  # the binomial coefficient
         if self._trials.max() > 1:
-            self._log_ways -= np.log1p(self._trials) + special.betaln(
-                *(1 + y for y in self._counts)
-            )
+            log_beta = special.betaln(1 + response.successes, 1 + response.failures)
+            self._log_ways -= np.log1p(self._trials) + log_beta
 
     def terms(self, eta: Floats, shapes: Shapes, order: int, symbols: str) -> Table:
         table = self._link.binomial(eta, *self._counts, order)
         if self._with_beta:
-            for y, log_p in zip(
-                self._counts, self._link.log_probabilities(eta, order), strict=True
-            ):
+            log_probabilities = self._link.log_probabilities(eta, order)
+            for y, log_p in zip(self._counts, log_probabilities, strict=True):
                 for name, part in rising_over(y, shapes.k, log_p, order, "k" in symbols).items():
                     table[name] = table.get(name, 0) + part
         return table
@@ -106,9 +108,8 @@ class _ProportionDensity(Density):
     def constants(self, shapes: Shapes, symbols: str) -> Table:
         if not self._with_beta:
             return {"": self._log_ways}
-        table = {
-            n: -part for n, part in rising_constants(self._trials, shapes.k, "k" in symbols).items()
-        }
+        of_trials = rising_constants(self._trials, shapes.k, "k" in symbols)
+        table = {name: -part for name, part in of_trials.items()}
         return table | {"": table[""] + self._log_ways}
 
 
@@ -127,8 +128,8 @@ def _points_for(s: Floats, link: Link) -> int:
     return points + -points % 8  # a multiple of 8, so that few rules are cached
 
 
-class _Spread(NamedTuple):
-    """Of the success probability P, over the normal effects."""
+class _ProbabilityMoments(NamedTuple):
+    """The moments of the success probability P over the normal effects, as in `Averages`."""
 
     mean: Floats
     bernoulli: Floats  # E[P] (1 - E[P])
@@ -218,25 +219,27 @@ class Binomial(Family[Proportions]):
     def density(self, response: Proportions, centre: Floats) -> Density:
         return _ProportionDensity(response, LINKS[self.link], self.overdispersion)
 
-    def _working(self, response: Proportions, eta: Floats) -> tuple[Floats, Floats]:
+    def _score_and_information(self, response: Proportions, eta: Floats) -> tuple[Floats, Floats]:
         """The score and the expected information of each row."""
-        log_p, log_q = LINKS[self.link].log_probabilities(np.clip(eta, -30, 30)[None], 2)
-        up, down = log_p["e"][0], log_q["e"][0]
-        information = np.maximum(-response.trials * up * down, 1e-100)
-        return response.successes * up + response.failures * down, information
+        eta = np.clip(eta, -_LARGEST_PREDICTOR, _LARGEST_PREDICTOR)
+        log_p, log_q = LINKS[self.link].log_probabilities(eta[None], 2)
+        of_success = log_p["e"][0]
+        of_failure = log_q["e"][0]
+        score = response.successes * of_success + response.failures * of_failure
+        return score, np.maximum(-response.trials * of_success * of_failure, 1e-100)
 
     def linearise(self, response: Proportions, eta: Floats) -> tuple[Floats, Floats]:
-        score, information = self._working(response, eta)
+        score, information = self._score_and_information(response, eta)
         return eta + score / information, 1 / information
 
-    def _drift_with_dispersion(self, trials: int, eta: float, k: Floats) -> Floats:
+    def _jacobian_derivative(self, trials: int, eta: float, k: Floats) -> Floats:
         """The derivative in eta of ``i(eta, k) / i(eta, eta)``, for i the expected information."""
         successes = np.tile(np.arange(trials + 1.0), k.size)
         density = self.density(Proportions(successes, trials - successes), np.zeros(0))
-        shapes, step = Shapes(k=k.repeat(trials + 1)), 0.05
-        table = density.terms(
-            np.add.outer([-step, step], np.full(successes.size, eta)), shapes, 2, "k"
-        )
+        shapes = Shapes(k=k.repeat(trials + 1))
+        step = 0.05  # the ratio changes on a scale of 1 in eta
+        either_side = np.add.outer([-step, step], np.full(successes.size, eta))
+        table = density.terms(either_side, shapes, 2, "k")
         chances = np.exp(table[""] + density.constants(shapes, "")[""])
         mixed, own = (
             (chances * table[name]).reshape(2, k.size, -1).sum(axis=2) for name in ("ek", "ee")
@@ -248,18 +251,20 @@ class Binomial(Family[Proportions]):
         trials = int(min(np.median(response.trials), _MOST_TRIALS))
         share = (response.successes.sum() + 0.5) / (response.trials.sum() + 1)
         eta = LINKS[self.link].predictor(np.array([share]))
-        of_one_trial = float(self._working(Proportions(np.ones(1), np.zeros(1)), eta)[1][0])
+        of_one_trial = float(
+            self._score_and_information(Proportions(np.ones(1), np.zeros(1)), eta)[1][0]
+        )
         # The term is an integral over k, taken on a scale that is even in the design effect.
-        grid = np.linspace(0, np.log1p(trials * _LARGEST_DISPERSION), 12)
-        slopes = np.zeros(grid.size)
+        grid = np.linspace(0, np.log1p(trials * _LARGEST_DISPERSION), _DISPERSION_KNOTS)
+        derivatives = np.zeros(grid.size)
         if self.overdispersion:
-            slopes = self._drift_with_dispersion(trials, eta[0], np.expm1(grid) / trials)
-        slope = interpolate.CubicSpline(grid, slopes * np.exp(grid) / trials)
-        integral = slope.antiderivative()
+            derivatives = self._jacobian_derivative(trials, eta[0], np.expm1(grid) / trials)
+        integrand = interpolate.CubicSpline(grid, derivatives * np.exp(grid) / trials)
+        integral = integrand.antiderivative()
 
         def jacobian(shapes: Shapes) -> dict[str, Any]:
             at = np.log1p(trials * np.minimum(shapes.k, _LARGEST_DISPERSION))
-            in_k = slope(at) * trials * np.exp(-at) * (shapes.k < _LARGEST_DISPERSION)
+            in_k = np.where(shapes.k < _LARGEST_DISPERSION, integrand(at) * trials * np.exp(-at), 0)
             return {"": integral(at), "k": in_k}
 
         def information(shapes: Shapes) -> dict[str, Any]:
@@ -273,27 +278,32 @@ class Binomial(Family[Proportions]):
         return LINKS[self.link].predictor((response.successes + 0.5) / (response.trials + 1))
 
     def guess(self, response: Proportions, centre: Floats, eta: Floats, groups: Ints) -> Guess:
-        link, trials, sizes = LINKS[self.link], response.trials, np.bincount(groups)
+        link = LINKS[self.link]
+        trials = response.trials
+        sizes = np.bincount(groups)
         totals = np.bincount(groups, trials)
         seen, expected = (
             (np.bincount(groups, counts) + 0.5) / (totals + 1)
             for counts in (response.successes, trials * link.probability(eta))
         )
-        effects, k = link.predictor(seen) - link.predictor(expected), 0.0
-        score, information = self._working(response, eta + effects[groups])
+        effects = link.predictor(seen) - link.predictor(expected)
+        score, information = self._score_and_information(response, eta + effects[groups])
+        k = 0.0
         if self.overdispersion:
-            spare = trials.size / max(trials.size - sizes.size, 1)
-            excess = np.minimum(score**2 / information, 25 * trials).mean() * spare - 1
-            k = float(np.clip(excess, 0.1, (trials.mean() - 1) / 2 + 0.1) / trials.mean())
+            df_correction = trials.size / max(trials.size - sizes.size, 1)
+            # No trial counts for more than five standard deviations.
+            pearson = np.minimum(score**2 / information, 25 * trials).mean() * df_correction
+            # Start inside the range, at a correlation between trials of about a half at most.
+            excess = np.clip(pearson - 1, 0.1, (trials.mean() - 1) / 2 + 0.1)
+            k = float(excess / trials.mean())
         noise = (1 + k * totals / sizes) / (np.bincount(groups, information) + 0.1)
         return Guess(Shapes(k=k), effects, noise)
 
     def rounding_error(self, response: Proportions) -> float:
         return float(1e-15 * np.linalg.norm(response.trials) * np.log(response.trials.max() + 1))
 
-    def _spread(self, eta: Floats, s: Floats, g: Floats) -> _Spread:
-        # By symmetry work where P is small, and so keeps its digits. A negative s, from a fit
-        # without bounds, continues the series in s, which is an integral along the imaginary axis.
+    def _probability_moments(self, eta: Floats, s: Floats, g: Floats) -> _ProbabilityMoments:
+        """As `average`, but by symmetry it works where P is small, and so keeps its digits."""
         link = LINKS[self.link]
         nodes, transform = _hermite(_points_for(s, link))
         sd = np.emath.sqrt(s)
@@ -310,33 +320,36 @@ class Binomial(Family[Proportions]):
             genetic[rows] = explained_variance(squares, genetic_share[rows])
             additive[rows] = squares[0] * genetic_share[rows]
         mean = np.where(eta > 0, 1 - smaller, smaller)
-        return _Spread(mean, smaller * (1 - smaller), variance, genetic, additive)
+        return _ProbabilityMoments(mean, smaller * (1 - smaller), variance, genetic, additive)
 
-    def _total(self, spread: _Spread, shapes: Shapes) -> Floats:
+    def _total_variance(self, moments: _ProbabilityMoments, shapes: Shapes) -> Floats:
         """The variance of the proportion."""
-        within = (spread.bernoulli - spread.variance) * _design_effect(shapes) / shapes.n
-        return spread.variance + within
+        within = (moments.bernoulli - moments.variance) * _design_effect(shapes) / shapes.n
+        return moments.variance + within
 
     def conditional_variance(self, eta: np.ndarray, shapes: Shapes) -> np.ndarray:
         link = LINKS[self.link]
         return link.probability(eta) * link.probability(-eta) * _design_effect(shapes) / shapes.n
 
     def mean(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
-        return self._spread(eta, s, s).mean if s.any() else LINKS[self.link].probability(eta)
+        return (
+            self._probability_moments(eta, s, s).mean
+            if s.any()
+            else LINKS[self.link].probability(eta)
+        )
 
     def variance(self, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
-        return self._total(self._spread(eta, s, s), shapes)
+        return self._total_variance(self._probability_moments(eta, s, s), shapes)
 
     def share(self, definition: str, eta: Floats, s: Floats, g: Floats, shapes: Shapes) -> Floats:
         if definition == "latent":
             return g / (s + LINKS[self.link].latent_variance)
-        spread = self._spread(eta, s, g)
+        moments = self._probability_moments(eta, s, g)
         if definition == "combined":
-            return np.where(
-                g == 0, 0, 1 - self.variance(eta, s - g, shapes) / self._total(spread, shapes)
-            )
-        explained = spread.genetic if definition == "observed" else spread.additive
-        return explained / self._total(spread, shapes)
+            without_genes = self.variance(eta, s - g, shapes)
+            return np.where(g == 0, 0, 1 - without_genes / self._total_variance(moments, shapes))
+        explained = moments.genetic if definition == "observed" else moments.additive
+        return explained / self._total_variance(moments, shapes)
 
     def draw(
         self, rng: np.random.Generator, eta: Floats, shapes: Shapes, like: Proportions | None

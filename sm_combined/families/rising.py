@@ -13,6 +13,8 @@ from sm_combined.compilation import compiled
 from sm_combined.families.derivatives import Table, compose, keys
 from sm_combined.families.gamma import LARGEST_EXPONENT
 
+# A sum of up to twice this many terms is taken term by term. Of a longer one only these first terms
+# are, after which the summand is smooth enough for the integral.
 _SUMMED = 24
 # Weights on the eight terms around a half-integer: the sum less the integral up to there.
 _END = tuple(
@@ -58,7 +60,10 @@ def _add_end(count: float, k: float, sign: float, sums: Floats) -> None:
 
 @_compiled
 def rising(y: Floats, k: Floats) -> Floats:
-    """C and its first four derivatives, stacked, for y by row and k of shape (nodes, rows)."""
+    """The sum c and its first four derivatives in k, as (5, nodes, rows).
+
+    y has the shape (rows,), and k (nodes, rows).
+    """
     out, sums = np.empty((5, *k.shape)), np.empty(5)
     for node in range(k.shape[0]):
         for i in range(y.size):
@@ -93,7 +98,7 @@ def rising_over(y: Floats, k: float | Floats, log_divisor: Table, order: int, in
     inverse = np.exp(np.minimum(-log_divisor[""], LARGEST_EXPONENT))
     inverse_table = compose([inverse, -inverse] * 2 + [inverse], log_divisor)
     inner = {}
-    for name in keys(order, "k" * in_k):
-        part, degree = inverse_table[name.replace("k", "")], name.count("k")
-        inner[name] = part if degree == 1 else (k if degree == 0 else 0) * part
+    for name in keys(order, "k" if in_k else ""):
+        derivative_of_k = (k, 1.0, 0.0)[name.count("k")]
+        inner[name] = derivative_of_k * inverse_table[name.replace("k", "")]
     return compose(list(rising(y, inner[""])), inner)

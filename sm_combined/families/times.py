@@ -27,6 +27,11 @@ from sm_combined.families.reading import LeftSide, ResponseParts
 from sm_combined.families.time_records import Times, read_times, surv_parts
 
 _WEIBULL_SHAPE = Shape("r", "weibull_shape", Role.POWER)
+_STARTING_GAMMA_VARIANCE = 0.3  # moderate; two moments cannot tell it from the Weibull shape
+# A quantile is bracketed within this many standard deviations of the normal effect, and so many
+# halvings narrow that to 1e-12.
+_BRACKET = 9
+_BISECTIONS = 44
 _PARETO_LIMIT = (
     "The likelihood has no maximum: it is highest in the Pareto limit, where the Weibull shape "
     "goes to infinity and the gamma shape to 0. Small samples often do this. Fit the model with "
@@ -48,17 +53,20 @@ def _log_one_minus_exp(gap: Floats, order: int) -> list[Floats]:
     outer = [np.log(inside)]
     if order >= 2:
         odds = np.exp(-gap) / inside
-        bend = odds * (1 + odds)
-        outer += [odds, -bend]
+        second = -odds * (1 + odds)
+        outer += [odds, second]
     if order == 4:
-        outer += [bend * (1 + 2 * odds), -bend * (1 + 6 * bend)]
+        outer += [-second * (1 + 2 * odds), second * (1 - 6 * second)]
     return outer
 
 
 def _term_at(
     eta: Floats, log_time: Floats, events: Floats, shapes: Shapes, order: int, symbols: str
 ) -> Table:
-    """The log survival at a time, plus the predictor's part of the log hazard for events."""
+    """The log survival at a time, plus the predictor's part of the log hazard for events.
+
+    ``eta`` has the shape (nodes, rows); ``log_time`` and the indicators ``events`` have (rows,).
+    """
     table = gamma_term(eta + shapes.r * log_time, events, shapes.k, order, "k" in symbols)
     for name in keys(order, symbols):
         if name not in table:  # d/dr = log(t) d/d(eta), and `keys` lists lower orders first
@@ -67,6 +75,8 @@ def _term_at(
 
 
 class _TimeDensity(Density):
+    """The density of an exact time, or the probability of an interval, given survival to entry."""
+
     def __init__(self, times: Times, centre: Floats) -> None:
         self._events = times.is_exact.astype(float)
         self._left = np.flatnonzero(times.lower == 0)
@@ -84,12 +94,12 @@ class _TimeDensity(Density):
 
         rows = self._bracketed
         if rows.size:
-            # So far out the log probability of an interval is linear in eta: lift it clear of
-            # underflow, and take the lift off afterwards.
+            # So far out the log probability of an interval is linear in eta. Shift eta clear of
+            # underflow, and take the shift off afterwards.
             at = eta.take(rows, axis=1)
-            lift = np.maximum(-LARGEST_EXPONENT - at - shapes.r * self._log_upper, 0)
-            if lift.any():
-                at += lift
+            shift = np.maximum(-LARGEST_EXPONENT - at - shapes.r * self._log_upper, 0)
+            if shift.any():
+                at += shift
                 eta = eta.copy()
                 eta[:, rows] = at
         table = _term_at(eta, self._log_lower, self._events, shapes, order, symbols)
@@ -101,7 +111,7 @@ class _TimeDensity(Density):
             upper = log_survival(at, self._log_upper, rows)
             gap = {name: part.take(rows, axis=1) - upper[name] for name, part in table.items()}
             inside = compose(_log_one_minus_exp(gap[""], order), gap)
-            inside[""] -= lift
+            inside[""] -= shift
             for name, part in inside.items():
                 table[name][:, rows] += part
         if self._delayed.size:
@@ -130,11 +140,13 @@ def log_hazard_moments(k: Any) -> tuple[Any, Any]:
 
 def _cumulant(x: Floats, k: Any) -> Floats:
     """A(x), which is minus the log survival."""
-    flat, k = x.reshape(1, -1), np.broadcast_to(k, x.shape).ravel()
+    flat = x.reshape(1, -1)
+    k = np.broadcast_to(k, x.shape).ravel()
     return -gamma_term(flat, np.zeros(x.size), k, 0, False)[""].reshape(x.shape)
 
 
 def _inverse_cumulant(cumulant: Floats, k: Any) -> Floats:
+    """The x at which A(x) has this value."""
     k = np.maximum(k, 1e-100)
     return log_expm1(k * cumulant) - np.log(k)
 
@@ -199,14 +211,17 @@ class Exponential(LogLinkFamily[Times]):
         """
         ended = np.isfinite(response.upper)
         events = float(ended.mean())
-        in_timing, resolution, unseen = events, 1.0, 0.0
+        in_timing = events
+        resolution = 1.0
+        unseen = 0.0
         if not ended.all() and ended.sum() > 1:
             hazards = hazards_at_events(response.recorded, ended, response.entry)
             # For many rows of one hazard the share is this covariance. With the few rows to a
             # coefficient at which the adjustment matters, simulation puts it nearer that of events.
             covariance = np.clip(np.cov(hazards, np.log(hazards))[0, 1], 0, 1)
             in_timing = float(3 * events + covariance) / 4
-            mean, variance = hazards.mean(), hazards.var(ddof=1)
+            mean = hazards.mean()
+            variance = hazards.var(ddof=1)
             resolution = float(min(variance / mean, 1.0))
             squared_weight = events + resolution**2 * (2 * mean - events)
             unseen = float(np.clip((squared_weight - 2 * variance) / events, 0, 1))
@@ -231,15 +246,16 @@ class Exponential(LogLinkFamily[Times]):
         return np.zeros(response.lower.size)
 
     def guess(self, response: Times, centre: Floats, eta: Floats, groups: Ints) -> Guess:
-        log_time, sizes = self.shape_covariate(response) - centre, np.bincount(groups)
+        log_time = self.shape_covariate(response) - centre
+        sizes = np.bincount(groups)
         events = np.bincount(groups, np.isfinite(response.upper)) + 0.5
-        k = 0.3 if self.overdispersion else 0.0
+        k = _STARTING_GAMMA_VARIANCE if self.overdispersion else 0.0
         mean, variance = log_hazard_moments(k)
         r = 1.0
-        if "r" in self.symbols:
+        if "r" in self.symbols:  # r log(t) has that variance within a group
             within = log_time - (np.bincount(groups, log_time) / sizes)[groups]
-            spread = (within @ within + log_time.var()) / (groups.size - sizes.size + 1)
-            r = float(np.sqrt(variance / spread)) if spread > 1e-24 else 1.0
+            pooled = (within @ within + log_time.var()) / (groups.size - sizes.size + 1)
+            r = float(np.sqrt(variance / pooled)) if pooled > 1e-24 else 1.0
         level = np.bincount(groups, eta + r * log_time) / sizes
         effects = mean - level + np.log(events / (sizes + 0.5))
         return Guess(Shapes(r=r, k=k), effects, variance / events)
@@ -255,7 +271,8 @@ class Exponential(LogLinkFamily[Times]):
 
     def _log_moment(self, power: int, shapes: Shapes) -> Any:
         """The log of E[T^power] at eta = 0 and s = 0."""
-        ratio, k = power / shapes.r, np.asarray(shapes.k)
+        ratio = power / shapes.r
+        k = np.asarray(shapes.k)
         # For k < 0 the same formula, continued, is that of a time with an upper end.
         mixing = np.where(k < 0, -log_gamma_moment(1 + ratio, -k), log_gamma_moment(-ratio, k))
         return np.where(ratio * k >= 1, np.inf, special.gammaln(1 + ratio) + mixing)
@@ -270,7 +287,8 @@ class Exponential(LogLinkFamily[Times]):
         def gap(k: float) -> float:
             return self.excess(Shapes(r=r, k=k)) - excess
 
-        low, high = -1e6, r / 2 * (1 - 1e-12)
+        low = -1e6  # as good as no spread at all
+        high = r / 2 * (1 - 1e-12)  # just short of an infinite variance
         if not gap(low) < 0 < gap(high):
             raise NotEstimableError(
                 "No gamma variance gives the times so little or so much spread."
@@ -297,12 +315,14 @@ class Exponential(LogLinkFamily[Times]):
 
     def quantile(self, shares: Floats, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
         """The time by which each share has had the event, with a row for each predictor."""
+        # Rows differ only by a shift unless s or k does. A complex number holds the pair.
         distinct, position = np.unique(s + 1j * shapes.k, return_inverse=True)
-        s, k = distinct.real[:, None], distinct.imag[:, None]
+        s = distinct.real[:, None]
+        k = distinct.imag[:, None]
         x = _inverse_cumulant(-np.log1p(-shares), k)
         if s.any():
-            step = 9 * np.sqrt(s)
-            for _ in range(44):  # bisection, from a bracket of nine standard deviations
+            step = _BRACKET * np.sqrt(s)
+            for _ in range(_BISECTIONS):
                 step = step / 2
                 x = x + np.where(_mean_survival(x, s, k) > 1 - shares, step, -step)
         return np.exp((x[position] - eta[:, None]) / shapes.r)
