@@ -22,11 +22,13 @@ from sm_combined.linalg.nested import Tree
 # With more groups than this the jackknife's bias term is negligible, and only its covariance is
 # kept.
 _MOST_REPLICATES = 300
+_RELATIVE_STEP = 1e-4  # of a central difference, in standard errors
 
 
 def _finest_first(problem: Problem) -> list[int]:
     """The positions of the terms, after checking that the method applies."""
-    design, terms = problem.design, problem.design.terms
+    design = problem.design
+    terms = design.terms
     order = sorted(range(len(terms)), key=lambda t: -terms[t].n_recorded)
     plain = all(term.effects == ("Intercept",) and not term.relationship for term in terms)
     if not plain or not all(terms[a].determines(terms[b]) for a, b in pairwise(order)):
@@ -56,11 +58,15 @@ class _Inversion:
     """From an estimate of `MomentEquations`, followed by the Weibull shape, to a point."""
 
     def __init__(self, problem: Problem, family: LogLinkFamily, order: list[int]) -> None:
-        self._coordinates, self._family, self._order = problem.coordinates, family, order
-        self._level, self._lowest = problem.level, problem.setting.lowest_overdispersion
+        self._coordinates = problem.coordinates
+        self._family = family
+        self._order = order
+        self._level = problem.level
+        self._lowest = problem.setting.lowest_overdispersion
 
     def __call__(self, estimate: Floats) -> Floats:
-        coordinates, family = self._coordinates, self._family
+        coordinates = self._coordinates
+        family = self._family
         phi, *taus, r = estimate[coordinates.fixed.stop :]
         variances, shapes = family.invert(phi, np.array(taus), r)
         point = np.zeros(coordinates.size)
@@ -83,32 +89,36 @@ def _weibull_shape(problem: Problem, most_steps: int) -> tuple[float, float, str
     return optimum.state.point[position], optimum.covariance[position, position], failure
 
 
-def _covariance(invert: _Inversion, estimate: Floats, spread: Floats) -> Floats:
+def _delta_method(invert: _Inversion, estimate: Floats, covariance: Floats) -> Floats:
     """The covariance of the point, from that of the estimate."""
-    steps = 1e-4 * np.sqrt(spread.diagonal())
-    moves = [
-        (invert(estimate + h) - invert(estimate - h)) / (2 * step) if step else 0 * invert(estimate)
-        for h, step in zip(np.diag(steps), steps, strict=True)
-    ]
-    return np.transpose(moves) @ spread @ moves
+    steps = _RELATIVE_STEP * np.sqrt(covariance.diagonal())
+    jacobian = np.zeros((invert(estimate).size, estimate.size))
+    for i in np.flatnonzero(steps):
+        shift = np.zeros(estimate.size)
+        shift[i] = steps[i]
+        jacobian[:, i] = (invert(estimate + shift) - invert(estimate - shift)) / (2 * steps[i])
+    return jacobian @ covariance @ jacobian.T
 
 
 def method_of_moments(plain: Problem, problem: Problem, most_steps: int) -> tuple[Problem, Optimum]:
-    """The problem without bounds, and the solution of the moment equations in its coordinates."""
-    family, order = plain.family, _finest_first(plain)
+    """The problem without bounds, and the solution of the moment equations in its coordinates.
+
+    ``plain`` is the model under its likelihood, and ``problem`` the same under this method.
+    """
+    order = _finest_first(plain)
+    family = plain.family
     assert isinstance(family, LogLinkFamily)
     size = plain.coordinates.size
-    point, covariance, replicates, count = (
-        np.full(size, np.nan),
-        np.full((size, size), np.nan),
-        None,
-        0,
-    )
-    shape, shape_variance, failure = _weibull_shape(plain, most_steps)
-    failure = diagnose_separation(plain) if plain.separation else failure
+    point = np.full(size, np.nan)
+    covariance = np.full((size, size), np.nan)
+    replicates = None
+    count = 0
+    power, power_variance, failure = _weibull_shape(plain, most_steps)
+    if plain.separation:
+        failure = diagnose_separation(plain)
     if failure is None:
         tree = Tree([plain.design.terms[t].codes for t in order], plain.n_rows)
-        equations = MomentEquations(plain, family, tree, family.shapes_by_role({Role.POWER: shape}))
+        equations = MomentEquations(plain, family, tree, family.shapes_by_role({Role.POWER: power}))
         try:
             with np.errstate(all="ignore"):
                 estimate, count, settled = equations.solve(max(most_steps, 1))
@@ -118,25 +128,25 @@ def method_of_moments(plain: Problem, problem: Problem, most_steps: int) -> tupl
                         "no solution when few groups have two or more informative records, as with "
                         "mostly zeros or mostly single records. Use the likelihood."
                     )
-                shapes = family.invert(
-                    estimate[-tree.depth - 1], estimate[estimate.size - tree.depth :], shape
-                )[1]
+                phi, *taus = estimate[plain.coordinates.fixed.stop :]
+                _, shapes = family.invert(phi, np.array(taus), power)
                 k = family.value(shapes, Role.OVERDISPERSION)
+                # A point holds the root of k's distance from a bound, so that is put well below.
                 problem = problem.with_lowest_overdispersion(-1 - 2 * abs(k))
-                left_out, spread = equations.jackknife(estimate)
+                left_out, of_estimate = equations.jackknife(estimate)
             invert = _Inversion(problem, family, order)
-            estimate, left_out = (
-                np.append(estimate, shape),
-                np.insert(left_out, left_out.shape[1], shape, axis=1),
-            )
+            estimate = np.append(estimate, power)
+            left_out = np.insert(left_out, left_out.shape[1], power, axis=1)
             point = invert(estimate)
             # The error of the Weibull shape is taken as independent of the others.
-            covariance = _covariance(invert, estimate, linalg.block_diag(spread, shape_variance))
+            of_estimate = linalg.block_diag(of_estimate, power_variance)
+            covariance = _delta_method(invert, estimate, of_estimate)
             replicates = _replicates(invert, left_out)
         except NotEstimableError as error:
             failure = str(error)
         except np.linalg.LinAlgError:
             failure = "The moment equations are singular: too few groups inform a component."
+    # There is no likelihood, so the state has only the point.
     state = State(
         point, 1, np.nan, np.zeros(size), np.zeros((size, size)), Evaluation(point, np.empty(0))
     )

@@ -14,14 +14,22 @@ import numpy as np
 from sm_combined.arrays import Floats
 from sm_combined.estimation.convergence import diagnose
 from sm_combined.estimation.fixed_point import fixed_point
-from sm_combined.estimation.local import local_maximum
+from sm_combined.estimation.local import Peak, local_maximum
 from sm_combined.estimation.newton import Effort, climb
-from sm_combined.estimation.problem import Problem
+from sm_combined.estimation.problem import Problem, State
 from sm_combined.estimation.search import Optimum, record
 from sm_combined.estimation.start import starting_point
 from sm_combined.families.parameters import Role
 
-_TOLERANCE = 1e-8
+_TOLERANCE = 1e-8  # on the change in the predictor between passes
+# A linearisation is not trusted to change a row's predictor by more than this.
+_LONGEST_STEP = 3
+# Separated rows never settle, and the others have done so by then.
+_MOST_PASSES_IF_SEPARATED = 12
+# Negative components that suited the last pass may not suit this one. They are then shrunk by this
+# factor, so many times at most.
+_SHRINKAGE = 0.7
+_MOST_SHRINKAGES = 30
 _AT_THE_BOUND = (
     "Pseudo-likelihood has no optimum here: the gamma variance k runs into the bound 1/mu + k > 0, "
     'where the variance of the largest count reaches zero. Use method="moments".'
@@ -37,32 +45,43 @@ class _Passes:
 
     def __init__(self, problem: Problem, point: Floats) -> None:
         self._plain = problem
-        self.problem, self.point, self.count = problem, point, 0
+        #: The last linearised problem, and its optimum.
+        self.problem = problem
+        self.point = point
+        self._is_first = True
 
-    def __call__(self, eta: Floats) -> Floats:
-        plain, request = self._plain, self._plain.plan.request
-        gamma = plain.coordinates.mask(Role.OVERDISPERSION)
+    def _start_for(self, problem: Problem) -> State:
+        """The last optimum, brought into the range of a new linearisation."""
         k = self.problem.coordinates.shape_value(self.point, Role.OVERDISPERSION)
-        # The first pass expands about the data themselves, which says little about the bound.
-        self.problem = problem = plain.linearised(eta, is_bounded=self.count == 0)
-        self.count += 1
         lowest = problem.setting.lowest_overdispersion
-        room = max(k - lowest, -1e-2 * lowest * (k - lowest < -1e-4 * lowest))
-        point = np.where(gamma, np.sqrt(room), self.point)
-        for _ in range(30):  # negative components that suited the last pass may not suit this one
+        above_bound = k - lowest
+        if above_bound < 1e-4 * abs(lowest):  # on or past the bound, from where no climb starts
+            above_bound = 1e-2 * abs(lowest)
+        is_overdispersion = problem.coordinates.mask(Role.OVERDISPERSION)
+        point = np.where(is_overdispersion, np.sqrt(above_bound), self.point)
+        for _ in range(_MOST_SHRINKAGES):
             if (state := problem.state(point, 1)).value > -np.inf:
                 break
-            point[problem.coordinates.random] *= 0.7
+            point[problem.coordinates.random] *= _SHRINKAGE
+        return state
+
+    def __call__(self, eta: Floats) -> Floats:
+        # The first pass expands about the data themselves, which says little about the bound.
+        problem = self._plain.linearised(eta, is_bounded=self._is_first)
+        state = self._start_for(problem)
         state = climb(
             problem, state, problem.finite, 1e-17 * problem.n_rows, Effort(30), share=1e-5
         )
+        self.problem = problem
         self.point = state.point
+        self._is_first = False
         if state.value == -np.inf:
             return np.full(eta.size, np.nan)
         fitted = problem.predictor(state.point[problem.coordinates.fixed]) + problem.design.offset
-        if request.method in ("rspl", "mspl"):  # the marginal methods expand about zero effects
+        # The marginal methods expand about effects of zero.
+        if problem.plan.request.method in ("rspl", "mspl"):
             fitted += problem.system().to_rows(state.evaluation.modes, eta.size)
-        return eta + np.clip(fitted - eta, -3, 3)
+        return eta + np.clip(fitted - eta, -_LONGEST_STEP, _LONGEST_STEP)
 
 
 def _start(model: Problem, problem: Problem, start: Floats | None) -> Floats:
@@ -78,34 +97,42 @@ def _start(model: Problem, problem: Problem, start: Floats | None) -> Floats:
     return problem.coordinates.point_of(params, "start_params")
 
 
-def pseudo_likelihood(
-    model: Problem, problem: Problem, start: Floats | None, most_passes: int
-) -> tuple[Problem, Optimum]:
-    """The last linearised problem and its optimum. ``start`` holds reported parameters."""
-    request = problem.plan.request
-    passes = _Passes(problem, _start(model, problem, start))
-    eta = problem.family.crude_predictor(problem.design.response)
-    most = min(most_passes, 12) if problem.separation else most_passes
-    count, settled = fixed_point(passes, eta, _TOLERANCE, max(most, 1))
-    problem = passes.problem
-    peak = local_maximum(problem, passes.point, problem.finite, Effort(50))
+def _failure(problem: Problem, peak: Peak, count: int, settled: bool) -> str | None:
+    """Why the last of ``count`` passes gives no estimate; None if it does."""
     failure = diagnose(problem, peak, False)
+    if problem.separation is not None:
+        return failure
+    request = problem.plan.request
     lowest = problem.setting.lowest_overdispersion
     k = problem.coordinates.shape_value(peak.state.point, Role.OVERDISPERSION)
     scale = problem.coordinates.shape_value(peak.state.point, Role.SCALE)
-    if problem.separation is not None:
-        return problem, record(problem, peak, count, failure)
-    if lowest < 0 and k - lowest < -lowest * (1e-5 if settled else 0.1):
-        failure = _AT_THE_BOUND
-    elif request.residual_scale and k > 0 and (failure or scale < 1e-2 < 100 < k):
-        failure = _CONFOUNDED
-    elif failure is None and not settled:
+    # Passes that have not settled chase a bound that shifts, and so stay further from it.
+    margin = abs(lowest) * (1e-5 if settled else 0.1)
+    if lowest < 0 and k - lowest < margin:
+        return _AT_THE_BOUND
+    only_product_is_known = scale < 1e-2 and k > 100
+    if request.residual_scale and k > 0 and (failure or only_product_is_known):
+        return _CONFOUNDED
+    if failure is None and not settled:
         other = (
             'method="moments", which needs no such iteration'
             if request.nobound
             else "the likelihood"
         )
-        failure = f"Pseudo-likelihood had not settled after {count} passes. Use {other}."
-    elif failure and request.nobound:
-        failure += ' Or, for counts with nested intercepts, use method="moments".'
-    return problem, record(problem, peak, count, failure)
+        return f"Pseudo-likelihood had not settled after {count} passes. Use {other}."
+    if failure and request.nobound:
+        return failure + ' Or, for counts with nested intercepts, use method="moments".'
+    return failure
+
+
+def pseudo_likelihood(
+    model: Problem, problem: Problem, start: Floats | None, most_passes: int
+) -> tuple[Problem, Optimum]:
+    """The last linearised problem and its optimum. ``start`` holds reported parameters."""
+    passes = _Passes(problem, _start(model, problem, start))
+    eta = problem.family.crude_predictor(problem.design.response)
+    most = min(most_passes, _MOST_PASSES_IF_SEPARATED) if problem.separation else most_passes
+    count, settled = fixed_point(passes, eta, _TOLERANCE, max(most, 1))
+    problem = passes.problem
+    peak = local_maximum(problem, passes.point, problem.finite, Effort(50))
+    return problem, record(problem, peak, count, _failure(problem, peak, count, settled))

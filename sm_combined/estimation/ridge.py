@@ -20,13 +20,24 @@ from sm_combined.estimation.problem import Problem, State
 from sm_combined.families.base import Ridge
 from sm_combined.families.parameters import Role
 
-_GAMMA_VARIANCES = 4.0 ** np.arange(1, 11)
+# The walk multiplies the gamma variance by this at each stop, up to a million.
+_STRIDE = 4.0
+_GAMMA_VARIANCES = _STRIDE ** np.arange(1, 11)
 # With a normal effect the integrand becomes a cliff, which no rule resolves beyond this.
 _LAST_WITH_NORMAL_EFFECT = 256.0
 #: A free climb that passes this gamma variance hands over to the walk.
 ON_THE_RIDGE = 64.0
 # Normal effects with this deviation on the log hazard leave the Weibull under 2% of the variance.
 _LARGEST_DEVIATION = 10.0
+# Expectation propagation loses track of predictors with a larger median standard deviation.
+_LARGEST_UNCERTAINTY = 3
+# With fewer rows, standard errors are too rough to rule out the limit.
+_LARGE_SAMPLE = 500
+_SAFE_ERRORS = 10
+# Differences in the log-likelihood, or in its derivative, below which there is none: for exact
+# values, and for the extrapolation to the limit.
+_NEGLIGIBLE = 1e-6
+_NEGLIGIBLE_AT_LIMIT = 1e-4
 
 
 def has_ridge(problem: Problem) -> bool:
@@ -38,7 +49,7 @@ def has_ridge(problem: Problem) -> bool:
 
 
 def ridge_of(problem: Problem) -> Ridge:
-    """That of a problem that has one."""
+    """The family's description of its ridge, for a problem that has one."""
     assert problem.family.ridge is not None
     return problem.family.ridge
 
@@ -47,7 +58,7 @@ def _overdispersion(problem: Problem, point: Floats) -> Any:
     return problem.coordinates.shape_value(point, Role.OVERDISPERSION)
 
 
-def _slide(problem: Problem, point: Floats, k: float) -> Floats:
+def _along_ridge(problem: Problem, point: Floats, k: float) -> Floats:
     """The point with gamma variance k and the same mean and variance of log time."""
     coordinates = problem.coordinates
     old_mean, old_variance = ridge_of(problem).moments(_overdispersion(problem, point))
@@ -61,13 +72,14 @@ def _slide(problem: Problem, point: Floats, k: float) -> Floats:
 
 
 def _unresolved(peak: Peak) -> bool:
+    """Whether the integral at this point is well short of the accuracy that a fit aims at."""
     return peak.integration_error > 3 * accuracy_goal(peak.state.value)
 
 
 def _walk(problem: Problem, start: Floats, free: Bools, best: float) -> Iterator[Peak]:
     """The best point at each gamma variance, for as long as ``best`` may yet be beaten."""
     coordinates = problem.coordinates
-    position, random = coordinates.position[Role.OVERDISPERSION], coordinates.random
+    position = coordinates.position[Role.OVERDISPERSION]
     free = free & ~coordinates.mask(Role.OVERDISPERSION)
     # Near the limit as many rows sit on the lower end as there are coefficients, each with a gain.
     hopeless = best - 3 - 1.5 * coordinates.fixed.stop
@@ -79,8 +91,8 @@ def _walk(problem: Problem, start: Floats, free: Bools, best: float) -> Iterator
 
     points = None
     for k in _GAMMA_VARIANCES:
-        start = _slide(problem, start, k)
-        if not start[random].any():
+        start = _along_ridge(problem, start, k)
+        if not start[coordinates.random].any():
             points = 1
         elif k > _LAST_WITH_NORMAL_EFFECT:
             return
@@ -90,21 +102,27 @@ def _walk(problem: Problem, start: Floats, free: Bools, best: float) -> Iterator
         yield peak
         if peak.halted:
             return
-        start, points, free = peak.state.point, peak.state.points, peak.free
+        start = peak.state.point
+        points = peak.state.points
+        free = peak.free
 
 
 def _far_from_limit(problem: Problem, peak: Peak) -> bool:
-    """Whether the sample is large, and k / (1 + k) is ten standard errors short of one."""
+    """Whether the sample is large, and k / (1 + k) is many standard errors short of one."""
     position = problem.coordinates.position[Role.OVERDISPERSION]
     model = Quadratic(problem, peak.state, peak.free)
-    if problem.n_rows < 500 or peak.halted or not (peak.free[position] and model.is_concave):
+    if (
+        problem.n_rows < _LARGE_SAMPLE
+        or peak.halted
+        or not (peak.free[position] and model.is_concave)
+    ):
         return False
     root = abs(peak.state.point[position])
-    return 1 + root**2 > 20 * root * np.sqrt(model.covariance()[position, position])
+    return 1 + root**2 > 2 * _SAFE_ERRORS * root * np.sqrt(model.covariance()[position, position])
 
 
-def _rise(problem: Problem, peak: Peak) -> float:
-    """The slope of the ridge in log k."""
+def _ridge_derivative(problem: Problem, peak: Peak) -> float:
+    """The derivative in log k of the log-likelihood along the ridge."""
     position = problem.coordinates.position[Role.OVERDISPERSION]
     return float(peak.state.gradient[position] * peak.state.point[position] / 2)
 
@@ -130,7 +148,8 @@ def runaway(problem: Problem) -> Halt:
         if state.value == -np.inf:
             return False
         deviation = np.linalg.norm(state.point[problem.coordinates.random])
-        return bool(np.median(state.evaluation.roots) > 3 or deviation > _LARGEST_DEVIATION)
+        uncertainty = np.median(state.evaluation.roots)
+        return bool(uncertainty > _LARGEST_UNCERTAINTY or deviation > _LARGEST_DEVIATION)
 
     return lambda state: on_the_ridge(state) or is_lost(state)
 
@@ -141,23 +160,31 @@ def search_ridge(problem: Problem, peak: Peak, start: Floats) -> tuple[Peak, boo
         return peak, False
     is_random = np.zeros(start.size, bool)
     is_random[problem.coordinates.random] = True
+    # The ridge is walked without the normal effects, and then with them.
     routes = [(np.where(is_random, 0, start), problem.finite & ~is_random)]
     if is_random.any():
         routes.append((start, problem.finite))
-    best, height, at_limit = peak, peak.state.value, peak.halted
+    best = peak
+    best_value = peak.state.value
+    at_limit = peak.halted
     for origin, free in routes:
-        stops = list(_walk(problem, origin, free, height))
-        rises = [_rise(problem, stop) for stop in stops]
-        for stop, rise, before in zip(stops, rises, [np.inf, *rises], strict=False):
+        stops = list(_walk(problem, origin, free, best_value))
+        derivatives = [_ridge_derivative(problem, stop) for stop in stops]
+        previous = [np.inf, *derivatives]
+        for stop, derivative, before in zip(stops, derivatives, previous, strict=False):
             state = stop.state
-            if stop is stops[-1] and rise > -1e-6:
-                # What is left to gain falls as 1/k or faster, so it is about the slope at most.
-                if state.value + rise > height + 1e-4:
-                    best, height, at_limit = stop, state.value + rise, True
-            elif rise < 0 < before and state.value - 2 * rise > height - 1:  # a crest lies behind
-                halt = past(problem, 4 * _overdispersion(problem, state.point))
-                crest = local_maximum(problem, state.point, problem.finite, Effort(100), halt)
-                if crest.state.value > height + 1e-6:
-                    best, height = crest, crest.state.value
-                    at_limit = crest.halted or _unresolved(crest)
+            if stop is stops[-1] and derivative > -_NEGLIGIBLE:
+                # What is left to gain falls as 1/k or faster, so it is the derivative at most.
+                if state.value + derivative > best_value + _NEGLIGIBLE_AT_LIMIT:
+                    best = stop
+                    best_value = state.value + derivative
+                    at_limit = True
+            elif derivative < 0 < before and state.value - 2 * derivative > best_value - 1:
+                # There is a local maximum since the last stop, and it may be the highest.
+                halt = past(problem, _STRIDE * _overdispersion(problem, state.point))
+                local = local_maximum(problem, state.point, problem.finite, Effort(100), halt)
+                if local.state.value > best_value + _NEGLIGIBLE:
+                    best = local
+                    best_value = local.state.value
+                    at_limit = local.halted or _unresolved(local)
     return best, at_limit

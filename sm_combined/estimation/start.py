@@ -1,14 +1,56 @@
 """Starting values from least squares and group averages."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from sm_combined.arrays import Floats
 from sm_combined.estimation.problem import Problem
 from sm_combined.estimation.trajectory_start import place_trajectories
+from sm_combined.families.base import Guess
 from sm_combined.families.parameters import Role
 
 # Far enough that a separated row's likelihood is 1 to rounding.
 _FAR_OUT = 40.0
+# With fewer records to a level than this, the group means say too little of a term's variance.
+_LEAST_REPLICATION = 1.5
+# Terms with fewer take this share of the variance within groups, and the family keeps the rest.
+_UNREPLICATED_SHARE = 0.4
+# Outside linear models that variance is not observed. It starts in this range, which is usual on a
+# log or logit scale.
+_USUAL_VARIANCES = (0.3, 1.5)
+# A variance of zero is a stationary point that no climb leaves. So a term starts with at least this
+# share of the sampling variance of its group means, ...
+_LEAST_SHARE_OF_NOISE = 0.3
+# ... and a root that is zero restarts at this share of its usual start.
+_RESTART_SHARE = 0.3
+
+
+def _between_variance(guess: Guess) -> float:
+    """The variance of the groups' effects, less most of their sampling variance."""
+    noise = guess.sampling_variances.mean()
+    least = _LEAST_SHARE_OF_NOISE * noise
+    return max(guess.effects.var() - (1 - _LEAST_SHARE_OF_NOISE) * noise, least)
+
+
+def _within_variance(problem: Problem, guess: Guess) -> float:
+    """The variance within groups, on the scale of the predictor."""
+    if problem.family.is_linear:
+        return guess.within
+    overdispersion = problem.family.value(guess.shapes, Role.OVERDISPERSION)
+    return np.clip(np.log1p(overdispersion), *_USUAL_VARIANCES)
+
+
+def _place_shapes(problem: Problem, point: Floats, guess: Guess, kept_share: float) -> None:
+    """Write the shapes into the point. Those that are variances keep only a share of the guess."""
+    for symbol, part in problem.coordinates.parts.items():
+        value = guess.shapes[symbol]
+        if part.shape.role in (Role.OVERDISPERSION, Role.RESIDUAL):
+            value *= kept_share
+        if part.submodel and part.is_linked:
+            point[part.at] = part.shape.link(value) * part.submodel.matrix.mean(axis=0)
+        else:
+            point[part.at] = np.sqrt(value) if part.shape.can_vanish else value
 
 
 def starting_point(problem: Problem) -> Floats:
@@ -16,41 +58,38 @@ def starting_point(problem: Problem) -> Floats:
 
     Terms are taken from the coarsest to the finest, each on what the earlier ones leave.
     """
-    design, family, coordinates = problem.design, problem.family, problem.coordinates
-    point, rows = np.zeros(coordinates.size), problem.n_rows
-    fixed = problem.project(family.crude_predictor(design.response) - design.offset)
-    eta, level, guess = problem.predictor(fixed) + design.offset, 0.0, None
+    design = problem.design
+    family = problem.family
+    coordinates = problem.coordinates
+    n_rows = problem.n_rows
     spans = sorted(coordinates.spans, key=lambda span: span.term.n_recorded)
-    replicated = [span for span in spans if 1.5 * span.term.n_recorded <= rows]
+    replicated = [span for span in spans if _LEAST_REPLICATION * span.term.n_recorded <= n_rows]
+    unreplicated = spans[len(replicated) :]
+
+    point = np.zeros(coordinates.size)
+    fixed = problem.project(family.crude_predictor(design.response) - design.offset)
+    eta = problem.predictor(fixed) + design.offset
+    intercept_shift = 0.0
+    guess = None
     for span in replicated:
-        groups = (np.cumsum(span.term.sizes > 0) - 1)[span.term.codes]
+        groups = (np.cumsum(span.term.sizes > 0) - 1)[span.term.codes]  # the recorded levels only
         guess = family.guess(design.response, problem.centre, eta, groups)
-        mean, spread, noise = guess.effects.mean(), guess.effects.var(), guess.sampling_variances
-        variance = max(spread - 0.7 * noise.mean(), 0.3 * noise.mean())
+        variance = _between_variance(guess)
         point[span.at] = span.term.covariance.start(np.sqrt(variance))
-        level += mean
+        mean = guess.effects.mean()
+        intercept_shift += mean
         if span is not replicated[-1]:
-            eta += (mean + (guess.effects - mean) * variance / (variance + noise))[groups]
+            shrunk = (guess.effects - mean) * variance / (variance + guess.sampling_variances)
+            eta += (mean + shrunk)[groups]
     if guess is None:
-        guess = family.guess(design.response, problem.centre, eta, np.zeros(rows, np.intp))
-        level = guess.effects.mean()
-    # Terms with one record to a level take a share of what is left within groups.
-    shapes, single = guess.shapes, spans[len(replicated) :]
-    if family.is_linear:
-        within = guess.within
-    else:
-        within = max(min(np.log1p(family.value(shapes, Role.OVERDISPERSION)), 1.5), 0.3)
-    for span in single:
-        point[span.at] = span.term.covariance.start(np.sqrt(0.4 * within / len(single)))
-    kept = 0.6 if single else 1.0
-    point[coordinates.fixed] = fixed + level * problem.level
-    for symbol, part in coordinates.parts.items():
-        value = shapes[symbol]
-        if part.shape.role in (Role.OVERDISPERSION, Role.RESIDUAL):
-            value *= kept
-        point[part.at] = np.sqrt(value) if part.shape.can_vanish else value
-        if part.submodel and part.is_linked:
-            point[part.at] = part.shape.link(value) * part.submodel.matrix.mean(axis=0)
+        guess = family.guess(design.response, problem.centre, eta, np.zeros(n_rows, np.intp))
+        intercept_shift = guess.effects.mean()
+    for span in unreplicated:
+        variance = _UNREPLICATED_SHARE * _within_variance(problem, guess) / len(unreplicated)
+        point[span.at] = span.term.covariance.start(np.sqrt(variance))
+
+    point[coordinates.fixed] = fixed + intercept_shift * problem.level
+    _place_shapes(problem, point, guess, 1 - _UNREPLICATED_SHARE if unreplicated else 1.0)
     if any(term.is_by_occasion for term in design.terms):
         place_trajectories(problem, point)
     return point
@@ -60,20 +99,20 @@ def off_the_boundary(problem: Problem, point: Floats) -> Floats:
     """The point with its zero variances a little way inside, where a climb can move them."""
     if point.all():
         return point
-    return np.where(point == 0, 0.3 * starting_point(problem), point)
+    return np.where(point == 0, _RESTART_SHARE * starting_point(problem), point)
 
 
 def place_separated(problem: Problem, point: Floats) -> Floats:
     """Move the coefficients that have no finite optimum to where they no longer matter."""
-    separation, fixed = problem.separation, problem.coordinates.fixed
+    separation = problem.separation
     if separation is None:
         return point
+    fixed = problem.coordinates.fixed
     point = point.copy()
-    moves = problem.design.response.drift * (
-        problem.predictor(point[fixed]) + problem.design.offset
-    )
-    if moves[separation.rows].min() >= _FAR_OUT:
+    eta = problem.predictor(point[fixed]) + problem.design.offset
+    distances = problem.design.response.drift * eta  # towards each row's own limit
+    if distances[separation.rows].min() >= _FAR_OUT:
         return point
-    reach = _FAR_OUT + abs(problem.predictor(point[fixed]) + problem.design.offset).max()
-    point[fixed] += reach * separation.rotation.T @ separation.escape
+    step = _FAR_OUT + abs(eta).max()
+    point[fixed] += step * separation.rotation.T @ separation.escape
     return point
