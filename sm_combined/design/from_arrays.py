@@ -28,7 +28,7 @@ from sm_combined.design.design import (
 )
 from sm_combined.design.frame import Frame, per_row
 from sm_combined.design.parents import refuse_unknown_parents
-from sm_combined.design.response import Parts, missing_response, read_response, without_trials
+from sm_combined.design.response import Parts, read_response
 from sm_combined.design.submodels import Submodel, submodel
 from sm_combined.design.terms import (
     cross,
@@ -39,8 +39,6 @@ from sm_combined.design.terms import (
 )
 from sm_combined.errors import DataError, listing
 from sm_combined.families.base import Family
-from sm_combined.families.proportions import Binomial
-from sm_combined.families.times import Exponential
 from sm_combined.frames import is_polars, to_pandas
 from sm_combined.labels import label_key, warn_of_case_twins
 from sm_combined.memory import require_memory
@@ -228,11 +226,7 @@ def _response_parts(
 ) -> Parts:
     columns = _columns(endog, "endog", index)
     given = _numbers(arguments, ("status", "entry"), index)
-    parts = ["y"]
-    if isinstance(family, Exponential):
-        parts = ["lower", "upper"] if len(columns) == 2 and "status" not in given else ["time"]
-    if isinstance(family, Binomial) and len(columns) == 2:
-        parts = ["successes", "failures"]
+    parts = family.array_parts(len(columns), given)
     if len(columns) != len(parts):
         raise DataError(f"endog has {len(columns)} columns, where this model takes {len(parts)}.")
     named = isinstance(endog, pd.DataFrame) or getattr(endog, "name", None) is not None
@@ -275,9 +269,8 @@ def array_design(
     lacking = {n: is_missing(c) for n, c in (fixed | given | grouping).items()}
     lacking |= {f"{what} {n}": np.isnan(c) for what, cs in varying.items() for n, c in cs.items()}
     lacking |= {f"exog_re {n}": is_missing(column) for n, column in random.items()}
-    lacking[response_name] = missing_response({n: np.isnan(v) for n, v in parts.values.items()})
-    if "failures" in parts.values:
-        lacking[response_name] |= without_trials(parts.values)
+    lacking[response_name] = family.missing_rows({n: np.isnan(v) for n, v in parts.values.items()})
+    lacking[response_name] |= family.empty_rows(parts.values)
     kept = complete_rows(lacking, index, missing)
     values = {part: column[kept] for part, column in parts.values.items()}
     response = read_response(family, Parts(values, parts.names, index[kept]))

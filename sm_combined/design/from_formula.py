@@ -43,10 +43,8 @@ from sm_combined.design.parents import refuse_unknown_parents
 from sm_combined.design.r_syntax import canonical
 from sm_combined.design.response import (
     Parts,
-    missing_response,
     read_response,
     response_expressions,
-    without_trials,
 )
 from sm_combined.design.sizes import check_bar_size, check_fixed_size, check_submodel_size
 from sm_combined.design.submodels import Submodel, submodel
@@ -62,7 +60,6 @@ from sm_combined.design.trajectories import has_own_order, time_axis
 from sm_combined.design.variables import Variable, as_matrix
 from sm_combined.errors import FormulaError
 from sm_combined.families.base import Family
-from sm_combined.families.gaussian import Gaussian
 from sm_combined.labels import label_key, warn_of_case_twins
 
 # What Python's users write to fill or to flag missing values.
@@ -197,7 +194,7 @@ def formula_design(source: FormulaInput, family: Family, relationships: Any) -> 
     """Clean the columns, drop incomplete rows once, and build every matrix."""
     formula, data = source.formula, source.data
     for structure in (bar.structure for bar in formula.bars if bar.structure):
-        if structure.kind != "rr" and not isinstance(family, Gaussian):
+        if structure.kind != "rr" and not family.is_linear:
             raise FormulaError(
                 f"{structure} is for LinearMixed. Counts, times and proportions take "
                 f"rr({structure.time}|{structure.grouping})."
@@ -228,11 +225,11 @@ def formula_design(source: FormulaInput, family: Family, relationships: Any) -> 
 
     needed = {name: columns[name] for name in variables_in([*predictors, *formula.offsets], roles)}
     missing = {name: is_missing(column) for name, column in (needed | groups | given).items()}
-    missing[formula.response] = missing_response({n: lacks(piece) for n, piece in parts.items()})
+    missing[formula.response] = family.missing_rows({n: lacks(piece) for n, piece in parts.items()})
     complete = complete_rows(missing, data.index, source.missing)
     frame = Frame(columns, data.index, source.context).keep(complete)
     values = {name: frame.numbers(piece) for name, piece in parts.items()}
-    if "failures" in parts and (empty := without_trials(values)).any():
+    if (empty := family.empty_rows(values)).any():
         missing[formula.response][np.flatnonzero(complete)[empty]] = True
         complete = complete_rows(missing, data.index, source.missing)
         frame = Frame(columns, data.index, source.context).keep(complete)

@@ -15,7 +15,6 @@ from sm_combined.design.design import Design
 from sm_combined.design.sizes import are_measurements
 from sm_combined.design.terms import RandomTerm, individual_term
 from sm_combined.errors import DataError, FormulaError, listing
-from sm_combined.families.gaussian import Measurements
 from sm_combined.labels import plain_label
 from sm_combined.linalg.whitening import invert_triangular
 from sm_combined.memory import require_memory
@@ -127,7 +126,7 @@ def _require_memory_for_images(design: Design, n_parameters: int, n_probes: int)
     )
 
 
-def require_identified(design: Design, residual_names: list[str]) -> None:
+def require_identified(design: Design, residual_names: list[str], is_linear: bool) -> None:
     """Refuse a design whose variance components cannot be separated, and name them."""
     if (trials := design.response.trials) is not None:
         for term in design.terms:
@@ -136,7 +135,7 @@ def require_identified(design: Design, residual_names: list[str]) -> None:
                     f"Each level of {term.name!r} has one trial and no relatives, so the data say "
                     "nothing about its variance. Group by family, or give relationships=."
                 )
-    if isinstance(design.response, Measurements):
+    if is_linear:
         if not residual_names:
             _require_stand_in(design)
         for term in (term for term in design.terms if term.axis):

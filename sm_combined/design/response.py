@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Bools, Floats
@@ -42,19 +41,6 @@ class Parts:
 def response_expressions(text: str, family: Family) -> dict[str, str]:
     """The expression for each part of the response."""
     return family.formula_parts(_LeftSide(text))
-
-
-def missing_response(missing: dict[str, Bools]) -> Bools:
-    """Which rows lack a response, given which lack each part. An interval may lack one end."""
-    if "lower" in missing:
-        missing = {**missing, "lower": missing["lower"] & missing["upper"]}
-        del missing["upper"]
-    return np.logical_or.reduce(list(missing.values()))
-
-
-def without_trials(values: dict[str, Floats]) -> Bools:
-    """The rows of ``cbind(successes, failures)`` that recorded nothing, and so count as missing."""
-    return (values["successes"] == 0) & (values["failures"] == 0)
 
 
 def read_response(family: Family, parts: Parts) -> Response:

@@ -253,13 +253,15 @@ class PseudoResiduals(GaussianLikelihood):
         self._roles = [shape.role for shape in setting.family.parameters]
         # Just inside the bounds, where every row still has some variance.
         floors = {Role.OVERDISPERSION: setting.lowest_overdispersion * (1 - 1e-6), Role.SCALE: 1e-9}
+        floors[Role.DISPERSION] = floors[Role.SCALE]
         self._floors = np.array([floors[role] for role in self._roles])
 
     def _residuals(self, shapes: Floats) -> tuple[Floats, Floats]:
         values = dict(zip(self._roles, shapes, strict=True))
-        scale = values.get(Role.SCALE, 1.0)
+        scale = values.get(Role.SCALE, 1.0) * values.get(Role.DISPERSION, 1.0)  # never both
         unscaled = self._known + values.get(Role.OVERDISPERSION, 0.0)
         derivatives = {Role.OVERDISPERSION: np.full(self.rows, scale), Role.SCALE: unscaled}
+        derivatives[Role.DISPERSION] = unscaled
         stacked = np.array([derivatives[role] for role in self._roles])
         return scale * unscaled, stacked.reshape(-1, self.rows)
 

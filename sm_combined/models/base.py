@@ -15,7 +15,7 @@ from sm_combined.arrays import Floats
 from sm_combined.design.from_arrays import array_design
 from sm_combined.design.from_formula import formula_design
 from sm_combined.design.identifiability import require_identified
-from sm_combined.errors import DataError, IntegrationWarning, choose
+from sm_combined.errors import IntegrationWarning, choose
 from sm_combined.estimation.estimate import MOST_STEPS, estimate
 from sm_combined.estimation.fit import Fit, Reporting
 from sm_combined.estimation.optimisers import OPTIMISERS, run_optimiser
@@ -50,7 +50,7 @@ class CombinedModel(ModelLikelihood):
         overdispersion, missing = inputs.pop("overdispersion", False), inputs.pop("missing")
         related = inputs.pop("relationships", {})
         chosen = {"overdispersion": overdispersion}
-        chosen |= {name: inputs.pop(name) for name in {"link", "residual"} & inputs.keys()}
+        chosen |= {name: inputs.pop(name) for name in self._family_type.options if name in inputs}
         family = family_of(self._family_type, inputs.keys(), **chosen)
         if isinstance(inputs.get("endog"), str):
             inputs["formula"] = inputs.pop("endog")
@@ -69,13 +69,10 @@ class CombinedModel(ModelLikelihood):
             }
             endog, exog = inputs.get("endog"), inputs.get("exog")
             design = array_design(family, endog, exog, arguments, missing, related)
-        if design.response.trials is not None and design.response.trials.max() == 1:
-            if "dispersion" in inputs:
-                raise DataError("With one trial in every row there is no dispersion to model.")
-            family = replace(family, overdispersion=False)
+        family = family.identified_by(design.response, inputs.keys())
         problem = Problem.of(family, design)
         residual = problem.coordinates.part(Role.RESIDUAL)
-        require_identified(design, residual.names if residual else [])
+        require_identified(design, residual.names if residual else [], family.is_linear)
         kept = {name: copy.copy(value) for name, value in related.items()}
         self._set_up(problem, inputs | chosen | {"missing": missing, "relationships": kept})
 

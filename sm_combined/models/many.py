@@ -17,7 +17,7 @@ from sm_combined.design.columns import as_labels, as_numbers
 from sm_combined.design.formula import as_written, names_in, quote, split_formula
 from sm_combined.design.formula_rows import variables_in
 from sm_combined.design.frame import Frame, as_frame, column_of, per_row
-from sm_combined.design.response import Parts, missing_response, read_response, response_expressions
+from sm_combined.design.response import Parts, read_response, response_expressions
 from sm_combined.errors import DataError, FormulaError, NotEstimableError
 from sm_combined.estimation.problem import Problem
 from sm_combined.inference.dispersion import underdispersion_note
@@ -60,7 +60,7 @@ class _Builder:
         frame = Frame({name: as_numbers(s) for name, s in series.items()}, data.index, context)
         lacks = {name: pd.isna(column) for name, column in frame.columns.items()}
         nowhere = np.zeros(len(data), bool)
-        missing = missing_response(
+        missing = self._family.missing_rows(
             {p: np.any([nowhere, *(lacks[n] for n in ns)], 0) for p, ns in used.items()}
         )
         key = right.encode() + missing.tobytes()

@@ -14,8 +14,6 @@ from sm_combined.design.design import NewData
 from sm_combined.design.frame import column_of, per_row
 from sm_combined.errors import NotEstimableError, choose
 from sm_combined.estimation.fit import Fit
-from sm_combined.families.censoring import empirical_survival
-from sm_combined.families.times import Times
 from sm_combined.inference.diagnostics import normal_scores, standardised_effects
 from sm_combined.inference.limits import critical_value
 from sm_combined.inference.replicates import simulate
@@ -273,7 +271,7 @@ class Plots(Selection):
         matplotlib Figure
         """
         fit, times = self._fit, self._fit.design.response
-        if not isinstance(times, Times):
+        if not fit.family.is_time:
             raise NotEstimableError("A survival curve is for a model of times.")
         groups, terms = {"Fitted": np.arange(self.nobs)}, {t.name: t for t in fit.design.terms}
         known = [by] if isinstance(by, str) and by in terms else []
@@ -311,12 +309,11 @@ class Plots(Selection):
             some = rows.take(ordered[((np.arange(count) + 0.5) * own.size / count).astype(int)])
             curves = predict(fit, some, "survival", self._effects(known), grid)
             ax.plot(grid, curves.mean(), color=f"C{number}", label=label)
-            steps, lasting = empirical_survival(*times.take(own).as_matrix().T)
+            steps, lasting = times.take(own).empirical_survival()
             steps = np.r_[grid[0], steps, times.recorded[own].max()]
             lasting = np.pad(np.append(1, lasting), (0, 1), "edge")
             ax.step(steps, lasting, where="post", color=f"C{number}", linewidth=0.8, alpha=0.7)
-        name = "Turnbull" if times.is_bracketed.any() else "Kaplan-Meier"
-        ax.plot([], [], color="0.4", linewidth=0.8, label=name)
+        ax.plot([], [], color="0.4", linewidth=0.8, label=times.survival_estimator)
         ax.set(xlabel="Time", ylabel="Survival", ylim=(0, 1.02))
         ax.legend(frameon=False)
         return figure

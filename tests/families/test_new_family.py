@@ -57,6 +57,7 @@ ENGINES = {
     "pedigree": (ONE, {"method": "laplace", **ML}, Integrator.LAPLACE, Solver.SPARSE_CHOLESKY),
     "EP": (ONE, {"method": "ep", **ML}, Integrator.PROPAGATION, Solver.SPARSE_CHOLESKY),
     "adjusted": (ONE, {"reml": True}, Integrator.QUADRATURE, Solver.BY_GROUP),
+    "pql": (ONE, {"method": "pql"}, Integrator.CLOSED_FORM, Solver.SPARSE_CHOLESKY),
 }
 
 
@@ -157,6 +158,16 @@ def test_the_adjustment_gives_back_the_degree_of_freedom_of_the_intercept():
 
     gain = between(fitted("adjusted")) / between(fitted("quadrature")) - 1
     assert_allclose(gain, 1 / 23, rtol=0.1)
+
+
+def test_pseudo_likelihood_is_reml_on_its_own_working_response():
+    res, data = fitted("pql"), trial()
+    mean = res.predict(effects="conditional")
+    # Under the log link a gamma outcome's working weights are all 1.
+    working = data.assign(z=np.log(mean) + data.y / mean - 1)
+    linear = sm.MixedLM.from_formula("z ~ x", working, groups="g").fit(method="bfgs", gtol=1e-8)
+    wanted = [*linear.fe_params, linear.scale, linear.cov_re.iloc[0, 0]]
+    assert_allclose(res.params, wanted, rtol=1e-5)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
