@@ -21,7 +21,7 @@ class Bivariate(Autoregression, FactoredCovariance):
         super().__init__(np.arange(2.0), later=["second"])
 
     def _relative_deviations(self, theta: Floats) -> Floats:
-        variances = np.exp([0, theta[1]])
+        variances = self._relative_variances(theta)
         return np.sqrt(variances / variances.mean())[:, None]
 
     def _unit_factor(self, theta: Floats) -> Floats:

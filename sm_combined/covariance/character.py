@@ -103,7 +103,8 @@ class CharacterProcess(Process, ContinuousCovariance):
         return theta[self._dependence.start]
 
     def _deviations(self, theta: Floats, times: Floats) -> Floats:
-        return np.exp(theta[self._trend] @ powers(rescaled(times, self.knots), self._degree) / 2)
+        logs = theta[self._trend] @ powers(rescaled(times, self.knots), self._degree)
+        return np.exp((logs - self._log_largest(theta)) / 2)
 
     def _scaled_time(self, theta: Floats, times: Floats) -> Floats:
         """f, scaled to run from 0 at the first knot to 1 at the last."""

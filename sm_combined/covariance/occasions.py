@@ -53,7 +53,7 @@ class Autoregression(Process):
         self._lags = abs(recorded[:, None] - recorded)
 
     def _deviation_products(self, theta: Floats) -> Floats:
-        deviations = np.exp(theta[self._trend] @ self._trend_columns / 2)
+        deviations = np.sqrt(self._relative_variances(theta))
         return np.outer(deviations, deviations)
 
     def _unscaled(self, theta: Floats) -> Floats:
@@ -119,7 +119,7 @@ class Antedependence(Process):
     def _decomposition(self, theta: Floats) -> tuple[Floats, Floats]:
         """U, and the variances of the innovations."""
         sums = linalg.lapack.dtrtri(self._differences(theta[self._dependence]), lower=1)[0]
-        return sums, np.exp(theta[self._trend] @ self._trend_columns)
+        return sums, self._relative_variances(theta)
 
     def _unscaled(self, theta: Floats) -> Floats:
         sums, innovations = self._decomposition(theta)

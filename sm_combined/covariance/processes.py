@@ -109,9 +109,18 @@ class Process(Covariance):
     def n_subject_effects(self) -> int:
         return 1
 
+    def _log_largest(self, theta: Floats) -> float:
+        """The log of the largest variance of the trend. C and m are both divided by that."""
+        return (theta[self._trend] @ self._trend_columns).max()
+
+    def _relative_variances(self, theta: Floats) -> Floats:
+        """Those of the trend at each occasion, over the largest, so that none overflows."""
+        logs = theta[self._trend] @ self._trend_columns
+        return np.exp(logs - logs.max())
+
     def _scale(self, theta: Floats) -> tuple[float, Floats]:
         """``s^2 / m``, and its derivatives in s and the trend."""
-        variances = np.exp(theta[self._trend] @ self._trend_columns)
+        variances = self._relative_variances(theta)
         scale = theta[0] ** 2 / variances.mean()
         in_trend = -scale * (self._trend_columns @ variances) / variances.sum()
         return scale, np.append(2 * theta[0] / variances.mean(), in_trend)
@@ -142,12 +151,13 @@ class Process(Covariance):
 
     def reported(self, theta: Floats) -> Floats:
         dependence = self._report_dependence(theta[self._dependence])[0]
-        return np.concatenate([[self._scale(theta)[0]], theta[self._trend], dependence])
+        variance = self._scale(theta)[0] * np.exp(-self._log_largest(theta))
+        return np.concatenate([[variance], theta[self._trend], dependence])
 
     def jacobian(self, theta: Floats) -> Floats:
         dependence = self._dependence
         jacobian = np.eye(self.count)
-        jacobian[0, : dependence.start] = self._scale(theta)[1]
+        jacobian[0, : dependence.start] = self._scale(theta)[1] * np.exp(-self._log_largest(theta))
         jacobian[dependence, dependence] = self._report_dependence(theta[dependence])[1]
         return jacobian
 

@@ -106,9 +106,9 @@ def _submodel_at_its_end(problem: Problem, state: State) -> str | None:
     return None
 
 
-def diagnose(problem: Problem, peak: LocalMaximum, out_of_steps: bool) -> str | None:
+def diagnose(problem: Problem, maximum: LocalMaximum, out_of_steps: bool) -> str | None:
     """Why this is not a maximum; None if it is one."""
-    reason = _diagnose_finite(problem, peak, out_of_steps)
+    reason = _diagnose_finite(problem, maximum, out_of_steps)
     if problem.separation is None:
         return reason
     return diagnose_separation(problem) + ("" if reason is None else f" {_NOR_THE_REST} {reason}")
@@ -121,22 +121,22 @@ def is_usable(problem: Problem, failure: str | None) -> bool:
     return problem.separation is not None and _NOR_THE_REST not in failure
 
 
-def _diagnose_finite(problem: Problem, peak: LocalMaximum, out_of_steps: bool) -> str | None:
+def _diagnose_finite(problem: Problem, maximum: LocalMaximum, out_of_steps: bool) -> str | None:
     if (pure := _pure_groups(problem.design)) is not None:
         return pure
-    state, names = peak.state, np.array(problem.coordinates.names)
+    state, names = maximum.state, np.array(problem.coordinates.names)
     if state.value == -np.inf:
         return "The log-likelihood cannot be evaluated at the starting values."
-    if not peak.free.any():
+    if not maximum.free.any():
         return None
-    model = Quadratic(problem, state, peak.free)
+    model = Quadratic(problem, state, maximum.free)
     stationary = model.decrement < 1e-6 + problem.rounding_error
     # Towards an optimum at infinity the slope dies away too, but the Newton step does not.
     settled = model.curvatures[0] > 1e-7 and abs(model.newton).max() < 1e-2
     power = problem.coordinates.power(state.point)
-    if stationary and settled and not peak.halted and power < ROUNDING_POWER:
+    if stationary and settled and not maximum.halted and power < ROUNDING_POWER:
         return None
-    if peak.halted or _power_runs_away(problem, power):
+    if maximum.halted or _power_runs_away(problem, power):
         return _name_limit(problem, state)
     if not all(
         span.term.covariance.is_valid(state.point[span.at]) for span in problem.coordinates.spans
@@ -155,7 +155,7 @@ def _diagnose_finite(problem: Problem, peak: LocalMaximum, out_of_steps: bool) -
         )
     advice = ", as with overdispersion=False" if problem.family.overdispersion else ""
     loadings = abs(model.axes[:, 0])
-    loose = listing(names[peak.free][loadings > 0.3 * loadings.max()])
+    loose = listing(names[maximum.free][loadings > 0.3 * loadings.max()])
     return (
         f"No maximum was found: the likelihood is flat or still rising in {loose}, so the data do "
         f"not determine a finite value. Simplify the model{advice}."

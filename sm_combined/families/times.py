@@ -8,8 +8,7 @@ of `gamma`. Moments are those of Oliveira (2014), chapter 2::
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,14 +16,22 @@ from scipy import optimize, special
 
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import NotEstimableError
-from sm_combined.families.base import Density, Family, Guess, Orthogonality, Response, Ridge, Shapes
-from sm_combined.families.censoring import censor, hazards_at_events
+from sm_combined.families.base import Family, Guess, Orthogonality, Ridge
+from sm_combined.families.censoring import hazards_at_events
+from sm_combined.families.density import Density
 from sm_combined.families.derivatives import Table, compose, keys
 from sm_combined.families.gamma import LARGEST_EXPONENT, gamma_term, log_gamma_moment
 from sm_combined.families.log_link import LogLinkFamily, log_expm1
-from sm_combined.families.parameters import Role, Shape
+from sm_combined.families.parameters import Role, Shape, Shapes
+from sm_combined.families.reading import LeftSide, ResponseParts
+from sm_combined.families.time_records import Times, read_times, surv_parts
 
 _WEIBULL_SHAPE = Shape("r", "weibull_shape", Role.POWER)
+_STARTING_GAMMA_VARIANCE = 0.3  # moderate; two moments cannot tell it from the Weibull shape
+# A quantile is bracketed within this many standard deviations of the normal effect, and so many
+# halvings narrow that to 1e-12.
+_BRACKET = 9
+_BISECTIONS = 44
 _PARETO_LIMIT = (
     "The likelihood has no maximum: it is highest in the Pareto limit, where the Weibull shape "
     "goes to infinity and the gamma shape to 0. Small samples often do this. Fit the model with "
@@ -39,61 +46,6 @@ _EXACT_TIMES = (
 )
 
 
-@dataclass(frozen=True)
-class Times(Response):
-    """Each time lies in (lower, upper], or equals both, and is known to exceed ``entry``."""
-
-    lower: Floats
-    upper: Floats
-    entry: Floats
-
-    def take(self, rows: Ints) -> Times:
-        return Times(self.lower[rows], self.upper[rows], self.entry[rows])
-
-    def as_matrix(self) -> Floats:
-        return np.column_stack([self.lower, self.upper, self.entry])
-
-    @property
-    def is_exact(self) -> Bools:
-        return self.lower == self.upper
-
-    @property
-    def is_bracketed(self) -> Bools:
-        """Left or interval censored."""
-        return (self.lower < self.upper) & np.isfinite(self.upper)
-
-    @cached_property
-    def recorded(self) -> Floats:
-        return np.where(np.isfinite(self.upper), self.upper, self.lower)
-
-    @property
-    def exact(self) -> Floats:
-        return np.where(self.is_exact, self.lower, np.nan)
-
-    @property
-    def drift(self) -> Floats:
-        return np.where(np.isinf(self.upper), -1.0, self.lower == self.entry)
-
-    @property
-    def bounds(self) -> tuple[Floats, Floats]:
-        return self.lower, self.upper
-
-    def as_recorded(self, drawn: Floats, rng: np.random.Generator) -> Times:
-        drawn = drawn.clip(1e-300, 1e300)
-        return Times(*censor(rng, drawn, self.lower, self.upper, self.entry), self.entry)
-
-    def tally(self) -> dict[str, int]:
-        left = self.lower == 0
-        kinds = {
-            "Exact times": self.is_exact,
-            "Right censored": np.isinf(self.upper),
-            "Left censored": left,
-            "Interval censored": self.is_bracketed & ~left,
-            "Delayed entries": self.entry > 0,
-        }
-        return {kind: int(rows.sum()) for kind, rows in kinds.items() if rows.any()}
-
-
 def _log_one_minus_exp(gap: Floats, order: int) -> list[Floats]:
     """``log(1 - exp(-gap))`` and its first ``order`` derivatives."""
     gap = np.maximum(gap, 1e-60)
@@ -101,17 +53,20 @@ def _log_one_minus_exp(gap: Floats, order: int) -> list[Floats]:
     outer = [np.log(inside)]
     if order >= 2:
         odds = np.exp(-gap) / inside
-        bend = odds * (1 + odds)
-        outer += [odds, -bend]
+        second = -odds * (1 + odds)
+        outer += [odds, second]
     if order == 4:
-        outer += [bend * (1 + 2 * odds), -bend * (1 + 6 * bend)]
+        outer += [-second * (1 + 2 * odds), second * (1 - 6 * second)]
     return outer
 
 
 def _term_at(
     eta: Floats, log_time: Floats, events: Floats, shapes: Shapes, order: int, symbols: str
 ) -> Table:
-    """The log survival at a time, plus the predictor's part of the log hazard for events."""
+    """The log survival at a time, plus the predictor's part of the log hazard for events.
+
+    ``eta`` has the shape (nodes, rows); ``log_time`` and the indicators ``events`` have (rows,).
+    """
     table = gamma_term(eta + shapes.r * log_time, events, shapes.k, order, "k" in symbols)
     for name in keys(order, symbols):
         if name not in table:  # d/dr = log(t) d/d(eta), and `keys` lists lower orders first
@@ -120,6 +75,8 @@ def _term_at(
 
 
 class _TimeDensity(Density):
+    """The density of an exact time, or the probability of an interval, given survival to entry."""
+
     def __init__(self, times: Times, centre: Floats) -> None:
         self._events = times.is_exact.astype(float)
         self._left = np.flatnonzero(times.lower == 0)
@@ -137,12 +94,12 @@ class _TimeDensity(Density):
 
         rows = self._bracketed
         if rows.size:
-            # So far out the log probability of an interval is linear in eta: lift it clear of
-            # underflow, and take the lift off afterwards.
+            # So far out the log probability of an interval is linear in eta. Shift eta clear of
+            # underflow, and take the shift off afterwards.
             at = eta.take(rows, axis=1)
-            lift = np.maximum(-LARGEST_EXPONENT - at - shapes.r * self._log_upper, 0)
-            if lift.any():
-                at += lift
+            shift = np.maximum(-LARGEST_EXPONENT - at - shapes.r * self._log_upper, 0)
+            if shift.any():
+                at += shift
                 eta = eta.copy()
                 eta[:, rows] = at
         table = _term_at(eta, self._log_lower, self._events, shapes, order, symbols)
@@ -154,7 +111,7 @@ class _TimeDensity(Density):
             upper = log_survival(at, self._log_upper, rows)
             gap = {name: part.take(rows, axis=1) - upper[name] for name, part in table.items()}
             inside = compose(_log_one_minus_exp(gap[""], order), gap)
-            inside[""] -= lift
+            inside[""] -= shift
             for name, part in inside.items():
                 table[name][:, rows] += part
         if self._delayed.size:
@@ -183,11 +140,13 @@ def log_hazard_moments(k: Any) -> tuple[Any, Any]:
 
 def _cumulant(x: Floats, k: Any) -> Floats:
     """A(x), which is minus the log survival."""
-    flat, k = x.reshape(1, -1), np.broadcast_to(k, x.shape).ravel()
+    flat = x.reshape(1, -1)
+    k = np.broadcast_to(k, x.shape).ravel()
     return -gamma_term(flat, np.zeros(x.size), k, 0, False)[""].reshape(x.shape)
 
 
 def _inverse_cumulant(cumulant: Floats, k: Any) -> Floats:
+    """The x at which A(x) has this value."""
     k = np.maximum(k, 1e-100)
     return log_expm1(k * cumulant) - np.log(k)
 
@@ -214,6 +173,22 @@ class Exponential(LogLinkFamily[Times]):
     quiet_rows = "no events"
     other_methods = ("moments",)
 
+    def formula_parts(self, left: LeftSide) -> dict[str, str]:
+        return surv_parts(left)
+
+    def array_parts(self, n_columns: int, given: Collection[str]) -> tuple[str, ...]:
+        return ("lower", "upper") if n_columns == 2 and "status" not in given else ("time",)
+
+    def missing_rows(self, lacking: Mapping[str, Bools]) -> Bools:
+        """An interval may lack one of its ends."""
+        lacking = dict(lacking)
+        if "lower" in lacking:
+            lacking["lower"] = lacking["lower"] & lacking.pop("upper")
+        return super().missing_rows(lacking)
+
+    def read(self, parts: ResponseParts) -> Times:
+        return read_times(parts)
+
     def require_method(self, method: str, has_formulas: bool) -> None:
         if not has_formulas and method == "pql":
             raise ValueError(
@@ -236,14 +211,17 @@ class Exponential(LogLinkFamily[Times]):
         """
         ended = np.isfinite(response.upper)
         events = float(ended.mean())
-        in_timing, resolution, unseen = events, 1.0, 0.0
+        in_timing = events
+        resolution = 1.0
+        unseen = 0.0
         if not ended.all() and ended.sum() > 1:
             hazards = hazards_at_events(response.recorded, ended, response.entry)
             # For many rows of one hazard the share is this covariance. With the few rows to a
             # coefficient at which the adjustment matters, simulation puts it nearer that of events.
             covariance = np.clip(np.cov(hazards, np.log(hazards))[0, 1], 0, 1)
             in_timing = float(3 * events + covariance) / 4
-            mean, variance = hazards.mean(), hazards.var(ddof=1)
+            mean = hazards.mean()
+            variance = hazards.var(ddof=1)
             resolution = float(min(variance / mean, 1.0))
             squared_weight = events + resolution**2 * (2 * mean - events)
             unseen = float(np.clip((squared_weight - 2 * variance) / events, 0, 1))
@@ -268,15 +246,16 @@ class Exponential(LogLinkFamily[Times]):
         return np.zeros(response.lower.size)
 
     def guess(self, response: Times, centre: Floats, eta: Floats, groups: Ints) -> Guess:
-        log_time, sizes = self.shape_covariate(response) - centre, np.bincount(groups)
+        log_time = self.shape_covariate(response) - centre
+        sizes = np.bincount(groups)
         events = np.bincount(groups, np.isfinite(response.upper)) + 0.5
-        k = 0.3 if self.overdispersion else 0.0
+        k = _STARTING_GAMMA_VARIANCE if self.overdispersion else 0.0
         mean, variance = log_hazard_moments(k)
         r = 1.0
-        if "r" in self.symbols:
+        if "r" in self.symbols:  # r log(t) has that variance within a group
             within = log_time - (np.bincount(groups, log_time) / sizes)[groups]
-            spread = (within @ within + log_time.var()) / (groups.size - sizes.size + 1)
-            r = float(np.sqrt(variance / spread)) if spread > 1e-24 else 1.0
+            pooled = (within @ within + log_time.var()) / (groups.size - sizes.size + 1)
+            r = float(np.sqrt(variance / pooled)) if pooled > 1e-24 else 1.0
         level = np.bincount(groups, eta + r * log_time) / sizes
         effects = mean - level + np.log(events / (sizes + 0.5))
         return Guess(Shapes(r=r, k=k), effects, variance / events)
@@ -292,7 +271,8 @@ class Exponential(LogLinkFamily[Times]):
 
     def _log_moment(self, power: int, shapes: Shapes) -> Any:
         """The log of E[T^power] at eta = 0 and s = 0."""
-        ratio, k = power / shapes.r, np.asarray(shapes.k)
+        ratio = power / shapes.r
+        k = np.asarray(shapes.k)
         # For k < 0 the same formula, continued, is that of a time with an upper end.
         mixing = np.where(k < 0, -log_gamma_moment(1 + ratio, -k), log_gamma_moment(-ratio, k))
         return np.where(ratio * k >= 1, np.inf, special.gammaln(1 + ratio) + mixing)
@@ -307,7 +287,8 @@ class Exponential(LogLinkFamily[Times]):
         def gap(k: float) -> float:
             return self.excess(Shapes(r=r, k=k)) - excess
 
-        low, high = -1e6, r / 2 * (1 - 1e-12)
+        low = -1e6  # as good as no spread at all
+        high = r / 2 * (1 - 1e-12)  # just short of an infinite variance
         if not gap(low) < 0 < gap(high):
             raise NotEstimableError(
                 "No gamma variance gives the times so little or so much spread."
@@ -334,12 +315,14 @@ class Exponential(LogLinkFamily[Times]):
 
     def quantile(self, shares: Floats, eta: Floats, s: Floats, shapes: Shapes) -> Floats:
         """The time by which each share has had the event, with a row for each predictor."""
+        # Rows differ only by a shift unless s or k does. A complex number holds the pair.
         distinct, position = np.unique(s + 1j * shapes.k, return_inverse=True)
-        s, k = distinct.real[:, None], distinct.imag[:, None]
+        s = distinct.real[:, None]
+        k = distinct.imag[:, None]
         x = _inverse_cumulant(-np.log1p(-shares), k)
         if s.any():
-            step = 9 * np.sqrt(s)
-            for _ in range(44):  # bisection, from a bracket of nine standard deviations
+            step = _BRACKET * np.sqrt(s)
+            for _ in range(_BISECTIONS):
                 step = step / 2
                 x = x + np.where(_mean_survival(x, s, k) > 1 - shares, step, -step)
         return np.exp((x[position] - eta[:, None]) / shapes.r)

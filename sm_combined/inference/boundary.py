@@ -19,7 +19,8 @@ def profile_end(fit: Fit, position: int, alpha: float) -> Floats | None:
     None if it never falls that far.
     """
     if (position, alpha) not in fit.profile_ends:
-        profile, root = ProfileSide(fit, parameter_target(fit, position), 1), -special.ndtri(alpha / 2)
+        profile = ProfileSide(fit, parameter_target(fit, position), 1)
+        root = -special.ndtri(alpha / 2)
         profile.value_at(root, 1e-4)
         last = profile.found[-1]
         fit.profile_ends[position, alpha] = last.point if last.root > root - 0.05 else None

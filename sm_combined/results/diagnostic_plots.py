@@ -14,7 +14,6 @@ from sm_combined.design.design import Design
 from sm_combined.design.frame import column_of, per_row
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
-from sm_combined.families.censoring import empirical_survival
 from sm_combined.inference.diagnostics import normal_scores
 from sm_combined.inference.replicates import simulate
 from sm_combined.labels import plain_label
@@ -136,14 +135,11 @@ def survival(fit: Fit, by: Any, ax: Any) -> Any:
         sample = rows.take(_evenly_spread(positions, eta))
         fitted = prediction.predict(fit, sample, "survival", terms, grid)
         ax.plot(grid, fitted.mean(), color=colour, label=label)
-        steps, surviving = empirical_survival(*times.take(positions).as_matrix().T)
+        steps, surviving = times.take(positions).empirical_survival()
         steps = np.r_[start, steps, times.recorded[positions].max()]
         surviving = np.pad(np.append(1, surviving), (0, 1), "edge")
         ax.step(steps, surviving, where="post", color=colour, linewidth=0.8, alpha=0.7)
-    lower, upper = times.bounds
-    has_intervals = ((lower < upper) & np.isfinite(upper)).any()
-    estimator = "Turnbull" if has_intervals else "Kaplan-Meier"
-    ax.plot([], [], color="0.4", linewidth=0.8, label=estimator)
+    ax.plot([], [], color="0.4", linewidth=0.8, label=times.survival_estimator)
     ax.set(xlabel="Time", ylabel="Survival", ylim=(0, 1.02))
     ax.legend(frameon=False)
     return figure
