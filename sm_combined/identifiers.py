@@ -21,6 +21,14 @@ _ABBREVIATED_FROM = 10**11
 _ABBREVIATED_DIGITS = 6
 # A number with so few digits, such as 2.5e12, is a dose or a titre that was meant to be round.
 _ROUND_DIGITS = 2
+# A dilution series needs more digits, as 3.125e11 does. Its steps are wide, where tags that were
+# cut short lie close together, and it stays below the 15 digits of an electronic ear tag.
+_TITRE_DIGITS = 4
+_LEAST_DILUTION = 1.25
+_LARGEST_TITRE = 10**14
+# So few decimal numbers are the doses of a trial, unless they count 1.1, 1.2 and on with few gaps.
+_MOST_DOSES = 10
+_FEWEST_IN_A_COUNT = 7
 # Rounding is taken as proven if intact labels would show its pattern once in this many columns.
 _COINCIDENCE = 10**4
 _EXACT_BELOW = 2**53
@@ -50,6 +58,15 @@ def _beyond_precision(floats: np.ndarray) -> str | None:
     )
 
 
+def _are_titres(numbers: list[float]) -> bool:
+    """Whether numbers are the steps of a dilution series, such as 1.25e11, 2.5e11 and 5e11."""
+    steps = sorted(set(numbers))
+    if len(steps) < 2 or steps[-1] >= _LARGEST_TITRE:
+        return False
+    are_round = max(map(_significant_digits, steps)) <= _TITRE_DIGITS
+    return are_round and all(high >= _LEAST_DILUTION * low for low, high in pairwise(steps))
+
+
 def _abbreviated(floats: np.ndarray) -> str | None:
     """Long numbers that all have as few digits as a spreadsheet's 9.82123E+14."""
     long = floats[abs(floats) >= _ABBREVIATED_FROM].tolist()
@@ -71,6 +88,8 @@ def _lost_final_zero(floats: np.ndarray) -> str | None:
     # A measured scale such as 1.8, 1.9, 2.0 passes through whole numbers, and a count does not.
     is_scale = fractional.size < np.count_nonzero(floats)
     for family, seen in counts.items():
+        if floats.size <= _MOST_DOSES and len(seen) < _FEWEST_IN_A_COUNT:
+            continue
         doubtful = [count for count in seen if {10 * count - 1, 10 * count + 1} <= seen]
         if family != "0" and 1 in seen and (11 in seen or (9 in seen and not is_scale)):
             doubtful.append(1)
@@ -107,10 +126,13 @@ def _rounded_earlier(integers: list[int]) -> str | None:
     return None
 
 
-def _text_fault(texts: list[str]) -> str | None:
+def _text_fault(texts: list[str], may_be_amounts: bool) -> str | None:
+    matches = list(filter(None, map(_LONG_NUMBER.fullmatch, map(str.strip, texts))))
+    numbers = [float(match[0].replace(",", ".")) for match in matches]
+    if may_be_amounts and _are_titres(numbers):
+        return None
     integers = []
-    for match in filter(None, map(_LONG_NUMBER.fullmatch, map(str.strip, texts))):
-        number = float(match[0].replace(",", "."))
+    for match, number in zip(matches, numbers, strict=True):
         is_cut_short = number >= _ABBREVIATED_FROM and _significant_digits(number) > _ROUND_DIGITS
         was_float = match["scientific"] or match["float"]
         if (match["scientific"] and is_cut_short) or (was_float and number >= _EXACT_BELOW):
@@ -143,7 +165,10 @@ def _float_fault(floats: np.ndarray, may_be_amounts: bool) -> str | None:
             f"has identifiers that were read as decimal numbers ({listing(fractional)}), which "
             f"cannot tell 1.1 from 1.10. {READ_AS_TEXT}"
         )
-    return _abbreviated(floats.astype(np.float64)) or _lost_final_zero(floats)
+    fault = _abbreviated(floats.astype(np.float64))
+    if fault and may_be_amounts and _are_titres(floats.tolist()):
+        return None
+    return fault or _lost_final_zero(floats)
 
 
 def _by_type(labels: Any) -> dict[type, Any]:
@@ -184,7 +209,8 @@ def require_intact(labels: Any, what: str, may_be_amounts: bool = True) -> None:
     for kind, values in by_type.items():
         fault = None
         if issubclass(kind, str):
-            fault = _text_fault(values) or _written_twice(values, by_type.get(int, []))
+            fault = _text_fault(values, may_be_amounts)
+            fault = fault or _written_twice(values, by_type.get(int, []))
         elif issubclass(kind, float | np.floating):
             floats = np.asarray(values)
             fault = _float_fault(floats[~np.isnan(floats)], may_be_amounts)

@@ -145,6 +145,9 @@ def flock():
         (-2, -3),
         ("UPG_sire", "UPG_dam"),
         ("G1", "G2"),
+        (8888, 7777),
+        (9998, 9997),
+        (88888, None),
     ],
 )
 def test_an_unlisted_code_is_refused_and_the_advice_gives_the_clean_pedigree(sire, dam):
@@ -218,12 +221,26 @@ def test_a_code_in_a_column_named_for_parents_needs_no_pedigree_to_be_refused(co
         LinearMixed(data.y, groups=data.tag.rename("dam"))
 
 
+@pytest.mark.parametrize("name", ["ewe", "cow", "sow", "madre", "Mutter_Nr", "anything"])
+def test_a_dam_of_zero_is_refused_under_other_names(name):
+    dams = np.where(GROUP < 4, 0, 500 + GROUP)
+    with pytest.raises(DataError, match=f"'{name}' has 0 in 16 rows"):
+        LinearMixed(f"y ~ (1|{name})", pd.DataFrame({"y": Y, name: dams}))
+
+
+def test_a_check_variety_may_be_entry_zero():
+    data = pd.DataFrame({"y": Y, "entry": (GROUP - 3).clip(0)})
+    assert LinearMixed("y ~ (1|entry)", data).fit().blups("entry").index[0] == 0
+
+
 def test_dams_may_be_numbered_from_zero():
     res = LinearMixed(pd.Series(Y), groups=pd.Series(GROUP, name="dam")).fit()
     assert_allclose(res.params["var(dam)"], anova_variance(), rtol=1e-5)
 
 
-@pytest.mark.parametrize("sites", [["BA"], ["BA", "CS", "HA"], ["L", "M"], ["a", "b", "d"]])
+@pytest.mark.parametrize(
+    "sites", [["BA"], ["BA", "CS", "HA"], ["L", "M"], ["a", "b", "d"], ["E1", "E2"]]
+)
 def test_years_with_sites_are_a_factor(sites):
     data = records([f"{2000 + i // len(sites)}{sites[i % len(sites)]}" for i in range(GROUPS)])
     assert_allclose(
@@ -272,3 +289,76 @@ def test_durations_are_alike_in_every_type():
     for ages in (DAYS - DAYS[0], DAYS.date - DAYS.date[0]):
         with pytest.raises(DataError, match="'age' holds durations"):
             LinearMixed("y ~ age", pd.DataFrame({"y": Y, "age": pd.Series(ages, dtype=ages.dtype)}))
+
+
+def herd():
+    """120 founders, then 200 calves of 20 of the bulls among them, with identifiers as text."""
+    rows = [(f"A{i:04d}", None, None) for i in range(1, 121)]
+    rows += [(f"A{121 + i:04d}", f"A{1 + i % 20:04d}", f"A{21 + i % 100:04d}") for i in range(200)]
+    return pd.DataFrame(rows, columns=["id", "sire", "dam"], dtype=object)
+
+
+@pytest.mark.parametrize("code", ["USA000000000", "U", "X", "A0000", "A9999", "G1", "bought"])
+@pytest.mark.parametrize("coded_rows", [120, 60], ids=["all", "among blanks"])
+def test_a_code_for_the_sires_of_founders_is_refused_whatever_its_spelling(code, coded_rows):
+    coded = herd()
+    coded.loc[: coded_rows - 1, "sire"] = code
+    with pytest.raises(DataError, match=rf"unknown=\['{code}'\].*row of its own"):
+        Pedigree(coded)
+    assert_allclose(Pedigree(coded, unknown=[code]).matrix(), Pedigree(herd()).matrix())
+    coded.loc[len(coded)] = [code, None, None]
+    assert_allclose(Pedigree(coded).matrix(["A0001", "A0002"]), [[1, 0.25], [0.25, 1]])
+
+
+def test_among_calves_of_known_dams_the_spelling_tells_a_code_from_a_popular_bull():
+    frame = herd()
+    frame.loc[220:, "sire"] = "Goldwyn"
+    assert_allclose(Pedigree(frame).matrix(["Goldwyn", "A0320"]), [[1, 0.5], [0.5, 1]])
+    with pytest.raises(DataError, match="'A0000' as a parent without a row"):
+        Pedigree(frame.replace("Goldwyn", "A0000"))
+
+
+@pytest.mark.parametrize("name", ["Phantom", "Group Captain"])
+def test_a_bull_may_have_a_name_that_codes_begin_with(name):
+    rows = [(f"c{i}", [name, "Duke", "Earl"][i % 3], f"d{i % 20}") for i in range(60)]
+    pedigree = Pedigree(pd.DataFrame(rows, columns=["id", "sire", "dam"]))
+    assert_allclose(pedigree.matrix([name, "c0"]), [[1, 0.5], [0.5, 1]])
+
+
+def test_an_intercrossed_f2_needs_no_row_for_its_f1():
+    rows = [(f"S{i}", "F1", "F1") for i in range(6)]
+    rows += [(f"T{i}", f"S{i % 3}", f"S{3 + i % 3}") for i in range(20)]
+    pedigree = Pedigree(pd.DataFrame(rows, columns=["id", "sire", "dam"]))
+    assert_allclose(pedigree.inbreeding[["S0", "T0"]], 0.5)
+
+
+@pytest.mark.parametrize(
+    "doses",
+    [
+        [1.1, 1.5, 1.9],
+        [1.1, 1.3, 1.5, 1.7, 1.9],
+        [1.1, 1.11, 1.25],
+        [1.25e11, 2.5e11, 5e11],
+        [0, 1.25e11],
+        ["1.25E+11", "2.5E+11", "5E+11"],
+    ],
+    ids=str,
+)
+def test_doses_and_titres_are_no_damaged_identifiers(doses):
+    data = pd.DataFrame({"y": Y, "dose": np.array(doses)[GROUP % len(doses)]})
+    res = LinearMixed("y ~ C(dose)", data).fit()
+    assert_allclose(res.predict(data), data.groupby("dose").y.transform("mean"))
+
+
+@pytest.mark.parametrize("tags", [[9.82e14, 2.5e14], [8.26123e11, 3.40456e11], [1.25e11, 1.26e11]])
+def test_tags_that_were_cut_down_to_a_few_are_no_titres(tags):
+    with pytest.raises(DataError, match="cut short"):
+        LinearMixed("y ~ C(tag)", records(tags * (GROUPS // 2)))
+
+
+@pytest.mark.parametrize("formula", ["y ~ C(tag)", "y ~ (1|tag)"])
+def test_a_fit_predicts_for_the_labels_that_it_was_made_with(formula):
+    data = records(DAMAGED["1.1 and 1.10"])
+    with trusted_input():  # as when an old fit is loaded
+        res = LinearMixed(formula, data).fit()
+    assert_allclose(res.predict(data), res.fittedvalues)

@@ -296,3 +296,65 @@ def test_type3_without_terms_is_empty(data, formula):
     table = LinearMixed(formula, data).fit().type3()
     assert table.empty
     assert list(table.columns) == ["num_df", "den_df", "F", "p"]
+
+
+def _same_fit(formula, reference, data):
+    """Both formulas give one fit, and the first predicts a single row as it fitted it."""
+    res = LinearMixed(formula, data).fit()
+    assert_allclose(res.params, LinearMixed(reference, data).fit().params, rtol=1e-6)
+    for row in (0, 1, 2):
+        assert_allclose(res.predict(data.iloc[[row]]), res.fittedvalues.iloc[[row]])
+
+
+def _score(labels):
+    return labels.map({"a": 1, "b": 2, "c": 5})
+
+
+@pytest.mark.parametrize("term", ["I(f.map({'a': 1, 'b': 2, 'c': 5}))", "I(_score(f) * 1)"])
+def test_labels_mapped_to_numbers_are_a_covariate(data, term):
+    data["score"] = _score(data.f)
+    _same_fit(f"y ~ {term}", "y ~ score", data)
+    _same_fit(f"y ~ C({term})", "y ~ f", data)
+
+
+def test_as_numeric_reads_text(data):
+    data["text"] = (10 * data.n).astype(str)
+    _same_fit("y ~ as.numeric(text)", "y ~ I(10 * n)", data)
+    with pytest.raises(DataError, match="'f' should hold numbers"):
+        LinearMixed("y ~ as.numeric(f)", data)
+
+
+def test_an_ordered_categorical_is_compared_by_its_order(data):
+    data["grade"] = pd.Categorical(data.f, ["c", "a", "b"], ordered=True)
+    _same_fit("y ~ I(grade > 'c')", "y ~ I(f != 'c')", data)
+    _same_fit("y ~ I('a' >= grade)", "y ~ I(f != 'b')", data)
+    _same_fit("y ~ I(ordered(n) > 2)", "y ~ I(n > 2)", data)
+    with pytest.raises(FormulaError, match="'d' is not among the levels"):
+        LinearMixed("y ~ I(grade > 'd')", data)
+    with pytest.raises(FormulaError, match="ordered=True"):
+        LinearMixed("y ~ I(f > 'a')", data)
+
+
+@pytest.mark.parametrize("term", ["ordered(f)", "as.ordered(f)", "factor(f, ordered=TRUE)"])
+def test_ordered_has_polynomial_contrasts(data, term):
+    position = data.f.map({"a": -1, "b": 0, "c": 1})
+    data["linear"] = position / np.sqrt(2)  # R's contr.poly(3)
+    data["quadratic"] = (3 * position**2 - 2) / np.sqrt(6)
+    _same_fit(f"y ~ {term}", "y ~ linear + quadratic", data)
+
+
+def test_interaction_is_a_grouping(data):
+    _same_fit("y ~ x + (1|interaction(g, f, drop=TRUE))", "y ~ x + (1|g:f)", data)
+
+
+def test_a_boolean_indicator_before_a_bar_gets_advice_that_works(data):
+    data["new"] = data.g >= 4
+    with pytest.raises(DataError, match=r"code it 0/1, as in \(0 \+ as.numeric\(new\)\|g\)"):
+        LinearMixed("y ~ new + (0 + new|g)", data)
+    data["coded"] = data.new.astype(int)
+    _same_fit("y ~ new + (0 + as.numeric(new)|g)", "y ~ new + (0 + coded|g)", data)
+
+
+def test_a_tilde_negates_a_boolean_column(data):
+    data["b"] = data.x > 0
+    _same_fit("y ~ I(~b)", "y ~ I(x <= 0)", data)

@@ -18,12 +18,23 @@ _WORDS = re.compile(
     | \#? n [./]? [adkr] \.? | nan | <na> | nil | null | none | miss(ing)? | blank | empty
     | (not|no|un) [ _-]? (known|recorded|available|determined|identified|data|record|sire|dam)
     | ((sire|dam|[sdmf]) [ _-])? (unk|ukn|unkn|unknown|upg) ([ _.-].* | \d+ | sire | dam)?
-    | (phantom|missing|metafounder|(genetic [ _]?)? group) ([ _.-].* | \d+)?
+    | (missing|metafounder|genetic [ _]? group) ([ _.-].* | \d+)?
+    | (phantom|group) ([_.-].* | [ ]? (\d+|sire|dam|parent|group) .*)
     | inconnue? | desconocid[oa] | desconhecid[oa] | unbekannt | onbekend | sconosciut[oa]
     | op | open ([ _-]? pollinated)? | self(ed)?
     """,
     re.IGNORECASE | re.VERBOSE,
 )
+# Spellings that individuals have too, so that they count only along with the label's use.
+_PLACEHOLDERS = re.compile(
+    r"""
+    [a-z]* [ _-]? (0{3,} | 9{3,} \d?) | (?P<digit>\d) (?P=digit){2,}
+    | u+ | x | z+ | (g|gg|pg) [ _-]? \d{1,2} | phantom | group | base | founder
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+# The one plant from which a whole population descends, by selfing.
+_FIRST_GENERATION = re.compile(r"(.*[ _-])?(F1|S0)([ _-].*)?", re.IGNORECASE)
 _NEGATIVE = re.compile(r"-\d+(\.0)?")
 _NINES = re.compile(r"9{2,}")
 # A code stands out if it is this many spacings of the other numbers away from them, or if it is
@@ -34,6 +45,9 @@ _OUTSIZED = 3
 _FEWEST_FOUNDERS = 3
 # A pedigree lists its parents if it has this many with a row for each one without.
 _LISTED_PER_UNLISTED = 3
+# Numbers of offspring alone make a label suspect only where nearly all parents have rows. With
+# fewer than this for each one without, a cross of a few named lines would look the same.
+_NEARLY_ALL_LISTED = 10
 
 
 def is_code_word(key: str) -> bool:
@@ -118,6 +132,54 @@ def _text_in_place_of_gaps(keys: list[str], parents: Ints, has_row: Bools) -> li
     return found
 
 
+def _is_mostly_selfed(parents: Ints) -> bool:
+    sires, dams = parents.T
+    return bool(((sires == dams) & (sires >= 0)).mean() > 0.5)
+
+
+def _has_unrecorded_mates(label: int, column: Ints, mates: Ints, has_row: Bools) -> bool:
+    """Whether a parent's offspring lack their other parent far more often than the rest do.
+
+    A code stands in the rows of founders, whose other parent is unknown too.
+    """
+    is_unrecorded = (mates < 0) | ~has_row[mates]
+    own = is_unrecorded[column == label]
+    others = is_unrecorded[(column >= 0) & has_row[column]]
+    return bool(own.sum() >= _FEWEST_FOUNDERS and own.mean() > _OUTSIZED * others.mean())
+
+
+def _codes_by_use(keys: list[str], column: Ints, mates: Ints, has_row: Bools) -> list[int]:
+    """The sires, or the dams, that lack a row where the others have one, and are used as codes are.
+
+    ``column`` and ``mates``, of shape (rows,), hold the positions of that parent and of the other.
+    """
+    offspring = np.bincount(column[column >= 0], minlength=has_row.size)
+    n_listed = np.count_nonzero(offspring[has_row])
+    unlisted = np.flatnonzero(~has_row & (offspring > 0)).tolist()
+    if n_listed < _LISTED_PER_UNLISTED * len(unlisted):
+        return []
+    shared = [i for i in unlisted if offspring[i] > 1]
+    placeholders = [i for i in shared if _PLACEHOLDERS.fullmatch(keys[i])]
+    has_gaps = (column < 0).any()
+    if not has_gaps and placeholders == shared:
+        return placeholders
+    largest_family = offspring[has_row].max(initial=0)
+    outsized = [i for i in shared if offspring[i] > _OUTSIZED * largest_family]
+    found = [i for i in outsized if i in placeholders]
+    if n_listed >= _NEARLY_ALL_LISTED * len(unlisted):
+        found += [
+            i for i in outsized if not has_gaps or _has_unrecorded_mates(i, column, mates, has_row)
+        ]
+    return found
+
+
+def _used_as_codes(keys: list[str], parents: Ints, has_row: Bools) -> list[int]:
+    if _is_mostly_selfed(parents[has_row]):  # inbred lines, which all descend from a few plants
+        return []
+    sires, dams = parents[has_row].T
+    return _codes_by_use(keys, sires, dams, has_row) + _codes_by_use(keys, dams, sires, has_row)
+
+
 def suspected_codes(labels: list[Any], parents: Ints, has_row: Bools) -> list[Any]:
     """The parents without a row that are probably no individuals.
 
@@ -142,5 +204,6 @@ def suspected_codes(labels: list[Any], parents: Ints, has_row: Bools) -> list[An
         *_spelled_as_codes(keys, parents, has_row),
         *_selfed_in_place_of_founders(parents, has_row),
         *_text_in_place_of_gaps(keys, parents, has_row),
+        *_used_as_codes(keys, parents, has_row),
     }
-    return [labels[i] for i in sorted(found)]
+    return [labels[i] for i in sorted(found) if not _FIRST_GENERATION.fullmatch(keys[i])]

@@ -79,7 +79,8 @@ class Pedigree(Relationship):
     DataError
         For a loop or for conflicting rows, naming the individuals; for identifiers that were
         damaged by being read as numbers; and for a parent without a row that looks like a code
-        for unknown parents, such as 9999, "ND" or -2, but is not in ``unknown``.
+        for unknown parents, such as 9999, "ND" or -2, but is not in ``unknown``. A row of its
+        own, with blank parents, says that such a parent is real.
 
     Examples
     --------
@@ -173,7 +174,7 @@ class Pedigree(Relationship):
             f"The pedigree has {listing(suspects)} as a parent without a row, which looks like a "
             "code for unknown parents or for a group of them. As an individual it would make "
             f"relatives of all its offspring. If it is a code, pass unknown=[{codes}]. If it is an "
-            "individual, give it a row of its own."
+            "individual, give it a row of its own, in which its parents may be blank."
         )
 
     def means_unknown(self, label: Any) -> bool:

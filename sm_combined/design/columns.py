@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import numbers
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any
 
@@ -16,11 +16,13 @@ from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.errors import DataError, listing
 from sm_combined.identifiers import factorize_intact, require_intact
 from sm_combined.labels import CELL_ERRORS, clean_text, label_key, match_labels, plain_label
-from sm_combined.trust import is_trusted
+from sm_combined.trust import is_trusted, trusted_input
 
 _MISSING_MARKS = {".", "-", "?", "na", "n/a", "nan", "null", "#n/a"}
 _LOCAL_NUMBER = re.compile(r"[-+\u2212]?\d[\d.,\s']*%?")
 _SAS_MISSING = re.compile(r"\.[A-Z_]?")
+# A year and an environment, such as 2000E1. No program writes a number in that way.
+_CODE_WITH_E = re.compile(r"\d{2,}[Ee]\d+")
 _PRICE = re.compile(r"[-+]?[$€£¥] ?[\d.,]+")
 _WITH_SUFFIX = re.compile(r"(?P<number>[-+]?[\d.,]+)(?P<space> ?)(?P<suffix>[^\d\s]+[23]?)")
 # Other letters after a whole number make a code, such as 2000BA for a year and a site.
@@ -50,15 +52,17 @@ class Labels:
 
     codes: Ints
     levels: list[Any]
+    is_ordered: bool = False  # whether the levels are those of an ordered Categorical
 
     def __getitem__(self, rows: Bools | slice) -> Labels:
         """These rows, with only the levels that occur in them."""
         codes = self.codes[rows]
         used = np.bincount(codes + 1, minlength=len(self.levels) + 1)[1:] > 0
         if used.all():
-            return Labels(codes, self.levels)
+            return replace(self, codes=codes)
         recode = np.append(np.cumsum(used) - 1, -1)
-        return Labels(recode[codes], [self.levels[i] for i in np.flatnonzero(used)])
+        levels = [self.levels[i] for i in np.flatnonzero(used)]
+        return Labels(recode[codes], levels, self.is_ordered)
 
     def positions_in(self, levels: list[Any]) -> Ints:
         """Each row's position among other levels, or -1."""
@@ -96,9 +100,27 @@ def as_labels(series: pd.Series) -> Labels:
     """Labels in sorted order, or a categorical's own. Spaces around a label do not count."""
     if isinstance(series.dtype, pd.CategoricalDtype):
         require_intact(series, f"Column {series.name!r}")
-        return _cleaned(series, series.array.codes, series.array.categories.tolist())
+        labels = _cleaned(series, series.array.codes, series.array.categories.tolist())
+        return replace(labels, is_ordered=bool(series.dtype.ordered))
     codes, levels = factorize_intact(series)
     return _cleaned(series, codes, _one_type_of_date(levels))
+
+
+def as_fitted_labels(series: pd.Series) -> Labels:
+    """`as_labels` of a column that a model has accepted, and that is not judged again."""
+    with trusted_input():
+        return as_labels(series)
+
+
+def as_new_labels(series: pd.Series, fitted: pd.Series) -> Labels:
+    """`as_labels` of new rows. Labels that the fitted column has, in the same type, always pass."""
+    try:
+        return as_labels(series)
+    except DataError:
+        known = {(type(label), label) for label in fitted.dropna().unique().tolist()}
+        if any((type(label), label) not in known for label in series.dropna().unique().tolist()):
+            raise
+    return as_fitted_labels(series)
 
 
 def _cleaned(series: pd.Series, codes: Ints, levels: list[Any]) -> Labels:
@@ -225,7 +247,7 @@ def as_covariate(series: pd.Series) -> Column:
     if not isinstance(column, Labels) or isinstance(series.dtype, pd.CategoricalDtype):
         return column
     text = [level for level in column.levels if isinstance(level, str)]
-    is_number = [_number(level) is not None for level in text]
+    is_number = [_number(level) is not None and not _CODE_WITH_E.fullmatch(level) for level in text]
     numeric = [a or bool(_LOCAL_NUMBER.fullmatch(b)) for a, b in zip(is_number, text, strict=True)]
     as_factor = f" If the column is a factor, write C({series.name}) in the formula."
     is_many_words = len(text) > _MOST_TREATMENTS and not any(numeric)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Bools, Floats, Ints
-from sm_combined.design.columns import Labels, as_labels
+from sm_combined.design.columns import Labels, as_fitted_labels
 from sm_combined.design.design import Design, NewData, Rows
 from sm_combined.design.formula_rows import FormulaEncoder, variables_in
 from sm_combined.design.terms import RandomTerm, refines
@@ -72,7 +72,7 @@ def _conditions(
     Sites lie within a zone, so only the north's own sites can be put in the north. Factors that
     are crossed with the rest can be set in every row.
     """
-    factors = {name: as_labels(table[name]) for name in table if _is_factor(encoder, name)}
+    factors = {name: as_fitted_labels(table[name]) for name in table if _is_factor(encoder, name)}
     others = [labels.codes for name, labels in factors.items() if name not in condition]
     others = [codes for codes in others if codes.min() >= 0 and codes.max() > 0]
     kept = np.ones(len(table), bool)
@@ -94,12 +94,12 @@ def split_labels(term: RandomTerm, count: int) -> list[list[Any]]:
 
 def _factors_and_groupings(design: Design, encoder: FormulaEncoder) -> dict[str, Labels]:
     table = encoder.fitted_table()
-    found = {name: as_labels(table[name]) for name in table if _is_factor(encoder, name)}
+    found = {name: as_fitted_labels(table[name]) for name in table if _is_factor(encoder, name)}
     for term, encoding in zip(design.terms, encoder.random, strict=False):
         names = encoding.grouping
         for name, labels in zip(names, split_labels(term, len(names)), strict=True):
             if name not in found:
-                of_levels = as_labels(pd.Series(labels))
+                of_levels = as_fitted_labels(pd.Series(labels))
                 found[name] = Labels(of_levels.codes[term.codes], of_levels.levels)
     return {name: labels for name, labels in found.items() if labels.codes.min() >= 0}
 

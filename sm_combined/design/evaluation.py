@@ -194,7 +194,12 @@ class Evaluation:
         named = {str(keyword.arg): self._value(keyword.value) for keyword in node.keywords}
         if isinstance(function, np.ufunc) and len(values) > function.nin and not self._as_python:
             raise TypeError(f"{function.__name__}() would overwrite its last argument")
-        return self._note(_reach_of(function), node, function(*values, **named))
+        reach = _reach_of(function)
+        value = function(*values, **named)
+        if reach == Reach.UNKNOWN and not self._as_python:
+            owner = getattr(function, "__self__", None)
+            value = r.scores_as_numbers(value, [owner, *values, *named.values()])
+        return self._note(reach, node, value)
 
     @staticmethod
     def _arguments(node: ast.Call) -> tuple[list[ast.expr], dict[str, ast.expr]]:

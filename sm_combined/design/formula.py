@@ -20,7 +20,9 @@ from sm_combined.labels import clean_text
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _BAR_HELP = "Write a random term in brackets of its own and add it: y ~ x + (1 + x|group)."
 #: The functions that make a factor of a column.
-FACTOR_MAKERS = ("C", "factor", "as.factor")
+FACTOR_MAKERS = ("C", "factor", "as.factor", "ordered", "as.ordered")
+# The functions that read a column of text as numbers.
+_NUMBER_MAKERS = ("as.numeric", "as.double", "as.integer")
 # The functions whose argument may be a condition, in which a bar means "or".
 _TAKE_CONDITIONS = {"I", "ifelse", "as.numeric", "as.integer", "as.logical", *FACTOR_MAKERS}
 #: The covariance structures over time, with their options and defaults.
@@ -32,8 +34,9 @@ STRUCTURES: dict[str, dict[str, Any]] = {
     "cp": {"degree": 1, "stationary": True},
 }
 
-#: How a formula uses a variable: bare or in arithmetic, inside ``C()``, or compared to a label.
-Role = Literal["value", "factor", "label"]
+#: How a formula uses a variable: bare or in arithmetic, inside ``C()``, compared to a label, or
+#: inside ``as.numeric()``.
+Role = Literal["value", "factor", "label", "number"]
 
 
 @dataclass(frozen=True)
@@ -150,11 +153,21 @@ def _without_factor_call(text: str) -> str:
     return next(filter(None, (bracketed(text, maker) for maker in FACTOR_MAKERS)), text)
 
 
+def _crossed_factors(text: str) -> Iterator[str]:
+    """``a`` and ``b`` for ``a:b`` or ``interaction(a, b)``."""
+    for _, factor in split_at(bracketed(text) or text, ":"):
+        call = call_arguments(factor, "interaction")
+        if call is None or call[1].keys() - {"drop", "sep"}:
+            yield factor
+        else:
+            yield from call[0]
+
+
 def _groupings(text: str, term: str) -> Iterator[tuple[str, ...]]:
     """``a/b`` is ``a`` and ``a:b``."""
     names: list[str] = []
     for _, level in split_at(text, "/"):
-        for _, factor in split_at(bracketed(level) or level, ":"):
+        for factor in _crossed_factors(level):
             tokens = solid_tokens(_without_factor_call(factor))
             if len(tokens) != 1 or tokens[0].kind not in ("name", "quoted"):
                 raise FormulaError(
@@ -317,6 +330,8 @@ def names_in(
             yield name, None
         elif before[0] in factor_makers and before[1] == "(" and after in (",", ")"):
             yield name, "factor"
+        elif before[0] in _NUMBER_MAKERS and before[1] == "(" and after == ")":
+            yield name, "number"
         elif {before[1], after} & {"==", "!="} or (after == "%in%" and token.depth > 0):
             yield name, "label"
         else:

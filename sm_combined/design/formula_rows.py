@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,7 @@ from sm_combined.arrays import Bools, Floats
 from sm_combined.design.columns import (
     Column,
     Labels,
-    as_labels,
+    as_new_labels,
     as_numbers,
     is_missing,
     name_rows,
@@ -128,7 +128,7 @@ class FormulaEncoder(Encoder):
             levels = np.unique(fitted).tolist()
         else:
             return as_numbers(series)
-        labels = as_labels(series)
+        labels = as_new_labels(series, self.source.data[name])
         codes = labels.positions_in(levels)
         unseen = (codes < 0) & (labels.codes >= 0)
         if unseen.any():
@@ -136,7 +136,7 @@ class FormulaEncoder(Encoder):
                 f"Column {name!r} has {name_rows(data.index, unseen, labels.values())}, which the "
                 f"fit has not seen. Its levels are {listing(levels)}."
             )
-        return Labels(codes, levels) if isinstance(fitted, Labels) else as_numbers(series)
+        return replace(fitted, codes=codes) if isinstance(fitted, Labels) else as_numbers(series)
 
     @staticmethod
     def _flags(series: pd.Series) -> Labels:
@@ -197,7 +197,7 @@ class FormulaEncoder(Encoder):
                     f"The rows lack the grouping {name!r}. Add that column, or choose effects= "
                     "that need none: 'typical', or for predict() also 'population'."
                 )
-            groups[name] = as_labels(column_of(data, name))
+            groups[name] = as_new_labels(column_of(data, name), self.source.data[name])
         given = self._arguments(new, data)
         complete = np.ones(len(data), bool)
         for column in (*columns.values(), *groups.values(), *given.values()):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -129,7 +129,7 @@ class Frame:
     def pick(self, rows: Bools | Ints) -> Frame:
         """These rows, with every level kept."""
         columns = {
-            name: Labels(c.codes[rows], c.levels) if isinstance(c, Labels) else c[rows]
+            name: replace(c, codes=c.codes[rows]) if isinstance(c, Labels) else c[rows]
             for name, c in self.columns.items()
         }
         return Frame(columns, self.index[rows], self.context)
@@ -143,7 +143,9 @@ class Frame:
                 return column
             if column.levels and isinstance(column.levels[0], bool) and column.codes.min() >= 0:
                 return np.array(column.levels)[column.codes]
-            return pd.Categorical.from_codes(column.codes, column.levels, validate=False)
+            return pd.Categorical.from_codes(
+                column.codes, column.levels, ordered=column.is_ordered, validate=False
+            )
 
         columns = {name: plain(column) for name, column in self.columns.items()}
         return pd.DataFrame(columns, index=pd.RangeIndex(len(self.index)), copy=False)
@@ -184,6 +186,10 @@ class Frame:
 
 def read_column(series: pd.Series, roles: set[str], in_design: bool) -> Column:
     """Clean a column according to the uses that the formula makes of it."""
+    if roles == {"number"} and not is_categorical(series):
+        return as_numbers(series)
+    if "number" in roles:
+        roles = roles | {"value"}
     if roles == {"factor"}:
         labels = as_labels(series)
         if series.dtype.kind == "f" and series.hasnans:  # a gap has made floats of whole numbers

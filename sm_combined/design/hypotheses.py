@@ -18,7 +18,7 @@ import numpy as np
 from scipy import linalg
 
 from sm_combined.arrays import Floats
-from sm_combined.design.columns import as_labels
+from sm_combined.design.columns import as_fitted_labels
 from sm_combined.design.design import Design
 from sm_combined.design.distinct import distinct_rows
 from sm_combined.design.formula import factors_of
@@ -40,7 +40,7 @@ def factor_coding(design: Design, term: str) -> tuple[list[Any], Floats]:
             labels = variables[0].value
             return labels.levels, columns[np.unique(labels.codes, return_index=True)[1]]
     if len(names) == 1:
-        labels = as_labels(table[names.pop()])
+        labels = as_fitted_labels(table[names.pop()])
         if len(labels.levels) <= columns.shape[1] + 1:
             return labels.levels, columns[np.unique(labels.codes, return_index=True)[1]]
     raise ValueError(f"{term!r} is not the main effect of a factor. For cells, use pairwise().")

@@ -116,6 +116,21 @@ def _swapped_bar(design: Design) -> str:
     return ""
 
 
+def _refuse_boolean_indicator(design: Design, unidentified: list[str]) -> None:
+    """A boolean before a bar is a factor, with an effect for False as well as one for True."""
+    for term in design.terms:
+        if not set(term.parameter_names) & set(unidentified):
+            continue
+        for effect in term.effects:
+            column = effect.removesuffix("[False]")
+            if column != effect and f"{column}[True]" in term.effects:
+                raise DataError(
+                    f"The data cannot estimate {listing(unidentified)}. {column} is True or False, "
+                    "so it is a factor with an effect for each. For one effect where it is True, "
+                    f"code it 0/1, as in (0 + as.numeric({column})|{term.name})."
+                )
+
+
 def _require_memory_for_images(design: Design, n_parameters: int, n_probes: int) -> None:
     """The images are held three times over, beside their products and one term's by level."""
     by_level = [len(t.parameter_names) * len(t.effects) * len(t.levels) for t in design.terms]
@@ -166,8 +181,10 @@ def require_identified(design: Design, residual_names: list[str]) -> None:
         "order, and us at every pair of occasions."
     ) * any(term.axis for term in design.terms)
     if (hidden := lengths <= _SAME * raw + 1e-9 * np.sqrt(rows)).any():
+        unidentified = np.array(names)[hidden].tolist()
+        _refuse_boolean_indicator(design, unidentified)
         raise DataError(
-            f"The data say nothing about {listing(np.array(names)[hidden])}. This happens when a "
+            f"The data say nothing about {listing(unidentified)}. This happens when a "
             "factor is both fixed and random, or when an effect does not vary within groups. "
             "Remove it from the fixed or the random part." + over_time + _swapped_bar(design)
         )

@@ -20,10 +20,14 @@ from sm_combined.trust import is_trusted
 
 _PARENT_COLUMN = re.compile(
     r"((foster|birth|rearing|genetic|pe|id)[ _.]?)?"
-    r"(sire|dam|father|mother|mum|mom|dad|mgs|parent)"
+    r"(sire|dam|father|mother|mum|mom|dad|mgs|parent"
+    r"|ewe|ram|cow|bull|sow|boar|doe|buck|mare|stallion|hen|queen"
+    r"|madre|padre|m[eè]re|p[eè]re|m[aã]e|pai|mutter|vater|moeder|vader)"
     r"([ _.]?(id|no|nr|num|number|tag|code|pe|\d))?",
     re.IGNORECASE,
 )
+# With fewer levels, a grouping of another name may be doses, of which 0 is the large control.
+_FEWEST_FAMILIES = 20
 
 
 def _holds_parents(column: Labels, animals: Labels, pedigree: Pedigree) -> bool:
@@ -43,6 +47,23 @@ def _unknown_to_pedigree(column: Labels, animals: Labels, pedigree: Pedigree) ->
     return [i for i, position in zip(marked, positions, strict=True) if position < 0]
 
 
+def _is_numbered_from_zero(keys: list[str]) -> bool:
+    """Whether the numbers other than 0 start low enough for 0 to be the first of them."""
+    numbers = [int(key) for key in keys if key.isdecimal() and key.strip("0")]
+    return min(numbers, default=np.inf) <= len(keys)
+
+
+def _stray_zero(column: Labels) -> list[int]:
+    """A level 0 that stands apart from many others in both its number and its size."""
+    if len(column.levels) < _FEWEST_FAMILIES:
+        return []
+    sizes = np.bincount(column.codes, minlength=len(column.levels))
+    largest = int(sizes.argmax())
+    if label_key(column.levels[largest]).strip("0") or not is_outsized(sizes, largest):
+        return []
+    return [] if _is_numbered_from_zero(list(map(label_key, column.levels))) else [largest]
+
+
 def _unknown_by_spelling(column: Labels) -> list[int]:
     keys = list(map(label_key, column.levels))
     sizes = np.bincount(column.codes, minlength=len(keys))
@@ -50,9 +71,7 @@ def _unknown_by_spelling(column: Labels) -> list[int]:
     def is_code(i: int) -> bool:
         key = keys[i]
         if not key.strip("0"):
-            numbers = [int(other) for other in keys if other.isdecimal() and other != key]
-            is_numbered_from_zero = min(numbers, default=np.inf) <= len(keys)
-            return is_outsized(sizes, i) or not is_numbered_from_zero
+            return is_outsized(sizes, i) or not _is_numbered_from_zero(keys)
         is_spelled_so = key.lower() in UNKNOWN or is_code_word(key) or is_negative(key)
         return is_spelled_so or is_stray_nines(keys, sizes, i)
 
@@ -65,7 +84,8 @@ def refuse_unknown_parents(
     """Refuse a level such as a dam of 0, in a grouping that has no relationships of its own.
 
     A block or a variety may well be called 0, so the grouping must be known to hold parents: by
-    agreeing with a pedigree of the model, or by its name.
+    agreeing with a pedigree of the model, or by its name. Under any other name, a 0 is refused
+    only if it is far larger than the other levels and lies outside their numbering.
 
     Parameters
     ----------
@@ -89,7 +109,8 @@ def refuse_unknown_parents(
     for name, column in groups.items():
         if name in related:
             continue
-        found = set(_unknown_by_spelling(column) if _PARENT_COLUMN.fullmatch(name) else [])
+        is_named_for_parents = _PARENT_COLUMN.fullmatch(name)
+        found = set(_unknown_by_spelling(column) if is_named_for_parents else _stray_zero(column))
         for pedigree in pedigrees.values():  # an individual of a pedigree is never a code
             if found:
                 found -= set(np.flatnonzero(match_labels(column.levels, pedigree.labels) >= 0))

@@ -24,6 +24,8 @@ CONSTANTS = {
     "Inf": np.inf,
     "pi": np.pi,
 }
+#: Stands for the engine's polynomial contrasts, which R gives to an ordered factor.
+POLYNOMIAL = object()
 
 
 class Coded(NamedTuple):
@@ -45,12 +47,28 @@ def _kind(x: Any) -> str:
 def as_number(x: Any) -> Any:
     """An operand of arithmetic. NumPy would add True to True and get True, where R gets 2."""
     if isinstance(x, Coded) or is_categorical(x):
-        raise TypeError("it does arithmetic on a factor. Convert the column with pd.to_numeric")
+        raise TypeError(
+            "it does arithmetic on a factor. If the labels are numbers, convert the column with "
+            "pd.to_numeric. To score the levels, write f.map({'low': 1, 'high': 2})"
+        )
     if isinstance(x, bool):
         return int(x)
     if isinstance(x, pd.Series | np.ndarray | np.generic) and _kind(x) == "b":
         return x.astype(float if np.any(pd.isna(x)) else int)
     return x
+
+
+def scores_as_numbers(value: Any, arguments: list[Any]) -> Any:
+    """The result of a Python function, as numbers if it has put numbers for a factor's labels.
+
+    pandas keeps ``f.map({'a': 1, 'b': 5})`` categorical, which would be fitted as ``f`` itself.
+    """
+    if not is_categorical(value) or value.dtype.categories.dtype.kind not in "iuf":
+        return value
+    given = [x.dtype.categories for x in arguments if is_categorical(x)]
+    if not given or any(value.dtype.categories.equals(labels) for labels in given):
+        return value
+    return pd.Series(np.asarray(value))
 
 
 def as_floats(x: Any) -> Any:
@@ -80,6 +98,7 @@ def negate(x: Any) -> Any:
 
 def is_in(x: Any, choices: Any) -> Any:
     """As in R, the number 2 and the label "2" are the same."""
+    x = x.values if isinstance(x, Coded) else x
     choices = np.atleast_1d(np.asarray(choices, object)).tolist()
     codes, values = pd.factorize(pd.Series(x))
     if _kind(values) in "biuf" and not any(isinstance(choice, str) for choice in choices):
@@ -88,8 +107,32 @@ def is_in(x: Any, choices: Any) -> Any:
     return pd.Series(np.array([*(label_key(value) in keys for value in values), False])[codes])
 
 
+def _compare_ranks(relation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
+    """``< <= > >=`` by the order of an ordered factor's levels."""
+    dtype = (left if is_categorical(left) else right).dtype
+    if not dtype.ordered:
+        raise TypeError(
+            "labels have no order. Name them, as in f %in% c('a', 'b'), or make the column a "
+            "Categorical with ordered=True"
+        )
+    levels = dtype.categories.tolist()
+
+    def rank(x: Any) -> Any:
+        if is_categorical(x) and x.dtype == dtype:
+            return pd.Series(pd.Categorical(x).codes)
+        if np.ndim(x):
+            raise TypeError("an ordered factor is compared with one of its levels")
+        position = match_labels([x], levels)[0]
+        if position < 0:
+            raise ValueError(f"{x!r} is not among the levels {listing(levels)}")
+        return position
+
+    return relation(rank(left), rank(right))
+
+
 def compare(relation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     """One of ``== != < <= > >=``."""
+    left, right = (x.values if isinstance(x, Coded) else x for x in (left, right))
     is_equality = relation in (operator.eq, operator.ne)
     if is_equality and np.ndim(left) == 0:
         left, right = right, left
@@ -97,9 +140,10 @@ def compare(relation: Callable[[Any, Any], Any], left: Any, right: Any) -> Any:
     if is_equality and has_labels and np.ndim(left) == 1 and np.ndim(right) == 0:
         truth = relation(is_in(left, right), True)
     elif is_categorical(left) or is_categorical(right):
-        if not is_equality:
-            raise TypeError("labels have no order. Name them, as in f %in% c('a', 'b')")
-        truth = relation(*(pd.Series(x).astype(object).map(label_key) for x in (left, right)))
+        if is_equality:
+            truth = relation(*(pd.Series(x).astype(object).map(label_key) for x in (left, right)))
+        else:
+            truth = _compare_ranks(relation, left, right)
     else:
         truth = relation(left, right)
     return _with_unknowns(truth, pd.isna(left) | pd.isna(right))
@@ -253,8 +297,6 @@ POOLING: dict[str, Callable[..., Any]] = {
 #: What to write for the functions of R and its packages that are left out.
 REMEDIES = {
     "is_na": "Incomplete rows are dropped first, so compute the column before the fit.",
-    "ordered": "For polynomial contrasts, write C(x, Poly).",
-    "as_ordered": "For polynomial contrasts, write C(x, Poly).",
     "s": "For a smooth curve, write ns(x, df=4).",
     "rcs": "For a restricted cubic spline, write ns(x, df=4).",
     "offset": "An offset is a whole term of the main formula.",

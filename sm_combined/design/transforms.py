@@ -15,7 +15,7 @@ import pandas as pd
 from scipy import interpolate
 
 from sm_combined.arrays import Floats
-from sm_combined.design.r_functions import as_floats, factor, is_in
+from sm_combined.design.r_functions import POLYNOMIAL, Coded, as_floats, factor, is_in
 from sm_combined.errors import listing
 from sm_combined.labels import match_labels
 
@@ -170,11 +170,18 @@ def cut(
     return intervals
 
 
-def _factor(x: Any, levels: Any = None, labels: Any = None) -> Transform:
-    """Labels go with the levels of the fitted rows, whichever of them new rows have."""
-    if levels is None and labels is not None:
+def _factor(x: Any, levels: Any = None, labels: Any = None, *, ordered: bool = False) -> Transform:
+    """Labels and ranks go with the levels of the fitted rows, whichever of them new rows have."""
+    if levels is None and (labels is not None or ordered):
         levels = factor(x).cat.remove_unused_categories().cat.categories
+    if ordered:
+        return lambda new: Coded(factor(new, levels, labels).cat.as_ordered(), POLYNOMIAL)
     return lambda new: factor(new, levels, labels)
+
+
+def _ordered(x: Any, levels: Any = None, labels: Any = None) -> Transform:
+    """A factor with polynomial contrasts."""
+    return _factor(x, levels, labels, ordered=True)
 
 
 def relevel(x: Any, ref: Any) -> Transform:
@@ -198,6 +205,8 @@ TRANSFORMS: dict[str, Callable[..., Transform]] = {
     "ns": ns,
     "cut": cut,
     "factor": _factor,
+    "ordered": _ordered,
+    "as_ordered": _ordered,
     "relevel": relevel,
     "_is_in": lambda x, choices: lambda new: is_in(new, choices),
 }

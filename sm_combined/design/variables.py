@@ -12,12 +12,12 @@ import pandas as pd
 
 from sm_combined.arrays import Floats, Ints
 from sm_combined.design.columns import Labels, name_rows
-from sm_combined.design.engines import spelling
+from sm_combined.design.engines import engine_names, spelling
 from sm_combined.design.evaluation import Evaluation, Memory, Reach, failure
 from sm_combined.design.format_1 import has_old_rules
 from sm_combined.design.formula import names_in
 from sm_combined.design.frame import NUMBERS_ENGINE, Frame
-from sm_combined.design.r_functions import Coded
+from sm_combined.design.r_functions import POLYNOMIAL, Coded
 from sm_combined.errors import DataError, FormulaError, listing
 
 # Of each column, so many rows from its least value to its greatest are tried on their own.
@@ -240,6 +240,8 @@ def learn_variable(text: str, frame: Frame, engine: str) -> Variable:
         _require_levels(value, name, inputs, frame)
         value = value if is_condition else value[:]  # without unused levels, as in lme4
     contrasts = found.contrasts if isinstance(found, Coded) else None
+    if contrasts is POLYNOMIAL:
+        contrasts = engine_names(engine)["contr"].poly
     return Variable(
         text, name, inputs, value, frame, engine, memory, evaluation.reach, contrasts, is_condition
     )
