@@ -40,7 +40,7 @@ def unordered_factors(design: Design, position: int) -> list[str]:
     encoder, term = design.encoder, design.terms[position]
     if not isinstance(encoder, FormulaEncoder) or len(term.effects) == 1:
         return []
-    if term.axis is not None and term.axis.structure.kind != "us":
+    if term.axis is not None and not term.axis.structure.is_unstructured:
         return []
 
     def is_ordered(name: str) -> bool:

@@ -29,9 +29,9 @@ class Rows:
 
     index: pd.Index
     complete: Bools
-    exog: Floats
-    offset: Floats
-    designs: tuple[Floats, ...]  # for each random term
+    exog: Floats  # (complete rows, fixed effects)
+    offset: Floats  # (complete rows,)
+    designs: tuple[Floats, ...]  # for each random term, (complete rows, its effects)
     codes: tuple[Ints, ...]  # for each random term; empty where groups were not asked for
     submodels: Mapping[str, Floats] = field(default_factory=dict)  # the matrices asked for
     trials: Floats | None = None
@@ -42,8 +42,16 @@ class Rows:
         codes = tuple(own[rows] if own.size else own for own in self.codes)
         submodels = {name: matrix[rows] for name, matrix in self.submodels.items()}
         trials = None if self.trials is None else self.trials[rows]
-        parts = (self.exog[rows], self.offset[rows], designs, codes, submodels, trials)
-        return Rows(pd.RangeIndex(rows.size), np.ones(rows.size, bool), *parts)
+        return Rows(
+            index=pd.RangeIndex(rows.size),
+            complete=np.ones(rows.size, bool),
+            exog=self.exog[rows],
+            offset=self.offset[rows],
+            designs=designs,
+            codes=codes,
+            submodels=submodels,
+            trials=trials,
+        )
 
 
 @dataclass(frozen=True)
@@ -127,16 +135,20 @@ class Design:
 
     def own_rows(self) -> Rows:
         """The rows that were fitted."""
-        designs, codes = (
-            tuple(getattr(t, part) for t in self.terms) for part in ("design", "codes")
+        return Rows(
+            index=self.index,
+            complete=np.ones(len(self.index), bool),
+            exog=self.exog,
+            offset=self.offset,
+            designs=tuple(term.design for term in self.terms),
+            codes=tuple(term.codes for term in self.terms),
+            submodels={name: submodel.matrix for name, submodel in self.submodels.items()},
+            trials=self.response.trials,
         )
-        complete = np.ones(len(self.index), bool)
-        matrices = {name: submodel.matrix for name, submodel in self.submodels.items()}
-        parts = (self.exog, self.offset, designs, codes, matrices, self.response.trials)
-        return Rows(self.index, complete, *parts)
 
     def _with_trials(self, rows: Rows, new: NewData) -> Rows:
-        fitted, given = self.response.trials, new.trials
+        fitted = self.response.trials
+        given = new.trials
         if fitted is None or not new.with_trials:
             return rows
         if given is None and np.ptp(fitted) == 0:
@@ -160,37 +172,6 @@ class Design:
         ]:
             raise ValueError(f"{given[0]}= describes new rows, so give those rows too.")
         return self.own_rows()
-
-
-def complete_rows(missing: Mapping[str, Bools], index: pd.Index, policy: str) -> Bools:
-    """The rows that lack nothing, given which lack each variable."""
-    if policy not in ("drop", "raise", "none"):
-        raise ValueError(f"missing must be 'drop' or 'raise', not {policy!r}.")
-    lacking = {name: rows for name, rows in missing.items() if rows.any()}
-    if lacking and policy != "drop":
-        name, rows = next(iter(lacking.items()))
-        raise DataError(
-            f"{name!r} is missing in {name_rows(index, rows)}. Pass missing='drop' to leave out "
-            "incomplete rows."
-        )
-    complete = ~np.logical_or.reduce([np.zeros(len(index), bool), *lacking.values()])
-    if not complete.any():
-        counts = ", ".join(f"{name!r} is missing in {rows.sum()}" for name, rows in lacking.items())
-        raise DataError(f"No complete rows are left of {len(index)}{': ' * bool(counts)}{counts}.")
-    return complete
-
-
-def total_offset(arguments: Mapping[str, Floats], index: pd.Index) -> Floats:
-    """``offset + log(exposure)``, from those of the two that are among the arguments."""
-    total = np.zeros(len(index))
-    for name in {"offset", "exposure"} & arguments.keys():
-        values, need = arguments[name], "finite" if name == "offset" else "positive and finite"
-        bad = ~np.isfinite(values) | ((values <= 0) & (name == "exposure"))
-        if bad.any():
-            found = name_rows(index, bad, values)
-            raise DataError(f"The {name} must be {need}, but has {found}. Remove those rows.")
-        total += values if name == "offset" else np.log(values)
-    return total
 
 
 def needs(name: str, reason: str) -> DataError:

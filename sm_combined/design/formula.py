@@ -52,6 +52,16 @@ class Structure:
     heterogeneous: bool = False
 
     @property
+    def is_by_occasion(self) -> bool:
+        """Whether its effects are the values at the occasions, and not a curve's coefficients."""
+        return self.kind != "rr"
+
+    @property
+    def is_unstructured(self) -> bool:
+        """Whether every variance and covariance is free, so that the occasions need no order."""
+        return self.kind == "us"
+
+    @property
     def label(self) -> str:
         """A short name, such as ``SAD(2)``."""
         if self.kind == "ar1":

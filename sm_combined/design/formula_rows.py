@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from sm_combined.arrays import Bools, Floats
+from sm_combined.arrays import Floats
 from sm_combined.design.columns import (
     Column,
     Labels,
     as_new_labels,
     as_numbers,
-    is_missing,
     name_rows,
 )
 from sm_combined.design.design import (
@@ -26,7 +25,6 @@ from sm_combined.design.design import (
     NewData,
     Rows,
     needs,
-    total_offset,
 )
 from sm_combined.design.formula import names_in
 from sm_combined.design.formula_input import FormulaInput
@@ -37,13 +35,14 @@ from sm_combined.design.frame import (
     per_row,
 )
 from sm_combined.design.matrices import Encoding
-from sm_combined.design.terms import cross
+from sm_combined.design.new_rows import NewColumns, encode_rows
+from sm_combined.design.offsets import OFFSET_ARGUMENTS
 from sm_combined.design.trajectories import TimeAxis
 from sm_combined.design.variables import Variable, learn_numbers
 from sm_combined.errors import DataError, listing
 
 
-def variables_in(pieces: Iterable[str], among: Mapping[str, Any]) -> list[str]:
+def variables_in(pieces: Iterable[str], among: Container[str]) -> list[str]:
     """The variables that these expressions use, of those in ``among``."""
     return [name for piece in pieces for name, role in names_in(piece) if role and name in among]
 
@@ -56,17 +55,6 @@ def read_arguments(arguments: Mapping[str, Any], data: pd.DataFrame) -> dict[str
         )
         for name, value in arguments.items()
     }
-
-
-def formula_offset(
-    frame: Frame, terms: Iterable[tuple[str, Floats]], given: Mapping[str, Floats], kept: Bools
-) -> Floats:
-    """The sum of the ``offset()`` terms and the arguments, on the rows that are kept."""
-    total = total_offset({name: values[kept] for name, values in given.items()}, frame.index)
-    for piece, values in terms:
-        frame.require_finite(values, f"offset({piece})", piece)
-        total += values
-    return total
 
 
 def _ready_made(variable: Variable, values: pd.Series) -> Column:
@@ -119,7 +107,8 @@ class FormulaEncoder(Encoder):
         return self.fitted.table
 
     def _column(self, name: str, data: pd.DataFrame, is_coded: bool = True) -> Column:
-        series, fitted = column_of(data, name), self.fitted.columns[name]
+        series = column_of(data, name)
+        fitted = self.fitted.columns[name]
         if isinstance(fitted, Labels):
             levels = fitted.levels
         elif fitted.dtype == bool:
@@ -148,7 +137,7 @@ class FormulaEncoder(Encoder):
 
     def _arguments(self, new: NewData, data: pd.DataFrame) -> dict[str, Floats]:
         given = {name: value for name, value in new.arguments.items() if value is not None}
-        if extra := given.keys() - {"offset", "exposure"}:
+        if extra := given.keys() - set(OFFSET_ARGUMENTS):
             raise ValueError(f"With a formula, {extra.pop()} comes from the columns of the rows.")
         if not new.with_offset:
             return {}
@@ -176,56 +165,54 @@ class FormulaEncoder(Encoder):
                 columns[name] = self._column(name, data, is_coded)
         return columns
 
+    def _grouping_column(self, name: str, data: pd.DataFrame) -> Labels:
+        if name not in data.columns:
+            raise DataError(
+                f"The rows lack the grouping {name!r}. Add that column, or choose effects= "
+                "that need none: 'typical', or for predict() also 'population'."
+            )
+        return as_new_labels(column_of(data, name), self.source.data[name])
+
+    def _groups(self, new: NewData, data: pd.DataFrame, n_terms: int) -> dict[int, list[Labels]]:
+        """The grouping columns of the terms that need them. Each column is read once."""
+        groupings = {t: self.random[t].grouping for t in range(n_terms) if new.needs_groups(t)}
+        names = dict.fromkeys(name for grouping in groupings.values() for name in grouping)
+        labels = {name: self._grouping_column(name, data) for name in names}
+        return {t: [labels[name] for name in grouping] for t, grouping in groupings.items()}
+
     def rows(self, design: Design, new: NewData) -> Rows:
-        data, random = as_frame(new.exog), self.random[: len(design.terms)]
+        data = as_frame(new.exog)
+        n_terms = len(design.terms)  # a sub-model without random terms shares this encoder
+        random = self.random[:n_terms] if new.with_random else ()
         # The variances along a trajectory can be had from its times alone.
         with_fixed = new.with_fixed or not any(term.axis for term in design.terms)
-        wanted = {n: self.submodels[n] for n in new.submodels if n in design.submodels}
-        varying = random if new.with_random else ()
+        submodels = {n: self.submodels[n] for n in new.submodels if n in design.submodels}
+        offset_terms = self._offsets if new.with_offset else []
+
         variables = list(self.fixed.variables) if with_fixed else []
-        variables += self._offsets if new.with_offset else []
-        variables += [variable for term in varying for variable in term.variables]
-        variables += [variable for encoding in wanted.values() for variable in encoding.variables]
+        variables += offset_terms
+        for term in random:
+            variables += term.variables
+        for encoding in submodels.values():
+            variables += encoding.variables
         columns = self._columns_for(variables, data, with_fixed)
-        for name in (name for term in varying for name in term.time_columns):
-            columns[name] = self._column(name, data, with_fixed)
-        groups = {}
-        grouped = [term for t, term in enumerate(random) if new.needs_groups(t)]
-        for name in (name for term in grouped for name in term.grouping):
-            if name not in data.columns:
-                raise DataError(
-                    f"The rows lack the grouping {name!r}. Add that column, or choose effects= "
-                    "that need none: 'typical', or for predict() also 'population'."
-                )
-            groups[name] = as_new_labels(column_of(data, name), self.source.data[name])
-        given = self._arguments(new, data)
-        complete = np.ones(len(data), bool)
-        for column in (*columns.values(), *groups.values(), *given.values()):
-            complete &= ~is_missing(column)
-        frame = Frame(columns, data.index, self.fitted.context).pick(complete)
-        codes = [np.empty(0, np.intp)] * len(random)
-        for t in filter(new.needs_groups, range(len(random))):
-            labels = cross([groups[name][complete] for name in random[t].grouping])
-            codes[t] = new.codes(design.terms[t], labels, frame.index)
-        offsets = [(v.text, v.numbers(frame)) for v in self._offsets] if new.with_offset else []
-        offset = formula_offset(frame, offsets, given, complete)
-        designs = tuple(
-            term.matrix(frame) if new.with_random else np.zeros((offset.size, len(fitted.effects)))
-            for term, fitted in zip(random, design.terms, strict=True)
+        for term in random:
+            columns |= {name: self._column(name, data, with_fixed) for name in term.time_columns}
+
+        new_columns = NewColumns(
+            frame=Frame(columns, data.index, self.fitted.context),
+            groups=self._groups(new, data, n_terms),
+            arguments=self._arguments(new, data),
+            fixed=self.fixed if with_fixed else None,
+            random=random if new.with_random else [None] * n_terms,
+            submodels=submodels,
+            offset_terms=offset_terms,
         )
-        matrices = {
-            name: design.submodels[name].encode(encoding.matrix(frame), frame.index)
-            for name, encoding in wanted.items()
-        }
-        exog = (
-            self.fixed.matrix(frame)
-            if with_fixed
-            else np.zeros((offset.size, len(self.fixed.names)))
-        )
-        return Rows(data.index, complete, exog, offset, designs, tuple(codes), matrices)
+        return encode_rows(design, new, new_columns)
 
     def trials(self, data: Any) -> Any:
-        data, names = as_frame(data), variables_in(self.response.values(), self.fitted.columns)
+        data = as_frame(data)
+        names = variables_in(self.response.values(), self.fitted.columns)
         if not set(names) <= set(data.columns):
             return super().trials(data)
         frame = Frame(

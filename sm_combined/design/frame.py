@@ -19,6 +19,7 @@ from sm_combined.design.columns import (
     as_labels,
     as_numbers,
     as_stored,
+    is_missing,
     name_rows,
 )
 from sm_combined.design.evaluation import Evaluation, failure
@@ -119,6 +120,13 @@ class Frame:
     columns: dict[str, Column]
     index: pd.Index
     context: dict[str, Any]
+
+    def lacks(self, names: Iterable[str]) -> Bools:
+        """Which rows have no value in one or more of these columns, of shape (rows,)."""
+        lacking = np.zeros(len(self.index), bool)
+        for name in names:
+            lacking |= is_missing(self.columns[name])
+        return lacking
 
     def keep(self, rows: Bools) -> Frame:
         """These rows, without the levels that no longer occur."""

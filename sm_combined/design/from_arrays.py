@@ -1,8 +1,8 @@
-"""A design from statsmodels' array arguments."""
+"""statsmodels' array arguments as named columns, for a design and for new rows."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,39 +10,35 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats
+from sm_combined.design.build import FittedRows, ModelColumns, Predictors, ResponseColumns
 from sm_combined.design.columns import (
     Column,
     Labels,
     as_labels,
     as_numbers,
-    is_missing,
 )
 from sm_combined.design.design import (
     Design,
     Encoder,
     NewData,
     Rows,
-    complete_rows,
     needs,
-    total_offset,
 )
 from sm_combined.design.frame import Frame, per_row
-from sm_combined.design.parents import refuse_unknown_parents
-from sm_combined.design.response import Parts, missing_response, read_response, without_trials
+from sm_combined.design.new_rows import NewColumns, encode_rows
+from sm_combined.design.offsets import OFFSET_ARGUMENTS
+from sm_combined.design.response import Parts
 from sm_combined.design.submodels import Submodel, submodel
 from sm_combined.design.terms import (
     cross,
     random_term,
-    read_relationships,
-    require_independent,
-    unknown_as_missing,
 )
 from sm_combined.errors import DataError, listing
 from sm_combined.families.base import Family
 from sm_combined.families.proportions import Binomial
 from sm_combined.families.times import Exponential
 from sm_combined.frames import is_polars, to_pandas
-from sm_combined.labels import label_key, warn_of_case_twins
+from sm_combined.labels import label_key
 from sm_combined.memory import require_memory
 
 # A design is held as columns, as a matrix, and once more to factorise it.
@@ -78,14 +74,6 @@ def _columns(values: Any, what: str, index: pd.Index, prefix: str = "x") -> dict
     return columns
 
 
-def _matrix(columns: Mapping[str, Floats], kept: np.ndarray, index: pd.Index) -> Floats:
-    matrix, frame = np.empty((kept.sum(), len(columns))), Frame({}, index[kept], {})
-    for position, (name, column) in enumerate(columns.items()):
-        matrix[:, position] = column = column[kept]
-        frame.require_finite(column, f"The column {name!r}")
-    return matrix
-
-
 def _groupings(groups: Any, index: pd.Index) -> dict[str, Labels]:
     """One grouping, or one for each column of a table, dict or matrix."""
     if groups is None:
@@ -109,10 +97,47 @@ def _numbers(
 
 
 @dataclass(frozen=True)
+class ArrayMatrix:
+    """The columns of one matrix argument, such as ``exog``, each of shape (rows,)."""
+
+    argument: str
+    columns: dict[str, Floats]
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.columns)
+
+    def key(self, name: str) -> str:
+        """What a frame calls this column. Two arguments may each have one of the same name."""
+        return name if self.argument == "exog" else f"{self.argument} {name}"
+
+    def matrix(self, frame: Frame) -> Floats:
+        """The argument in the rows of this frame, of shape (rows, columns)."""
+        matrix = np.empty((len(frame.index), len(self.columns)))
+        for position, name in enumerate(self.columns):
+            column = frame.numbers(self.key(name))
+            frame.require_finite(column, f"The column {name!r}")
+            matrix[:, position] = column
+        return matrix
+
+
+def _frame(matrices: Iterable[ArrayMatrix], index: pd.Index) -> Frame:
+    """The columns of all these arguments, side by side."""
+    columns: dict[str, Column] = {
+        matrix.key(name): column for matrix in matrices for name, column in matrix.columns.items()
+    }
+    return Frame(columns, index, context={})
+
+
+def _random_intercept(index: pd.Index) -> ArrayMatrix:
+    return ArrayMatrix("exog_re", {"Intercept": np.ones(len(index))})
+
+
+@dataclass(frozen=True)
 class ArrayEncoder(Encoder):
     """Takes new rows as the same arrays that the constructor had."""
 
-    given: frozenset[str]
+    given: frozenset[str]  # the constructor's arguments
     labelled: bool  # whether exog had column names
 
     def variables(self, name: str) -> set[str]:
@@ -123,7 +148,8 @@ class ArrayEncoder(Encoder):
 
     def _as_fitted(
         self, values: Any, names: tuple[str, ...], what: str, index: pd.Index
-    ) -> dict[str, Floats]:
+    ) -> ArrayMatrix:
+        """A matrix argument in the fitted order: by name if it has the names, else by position."""
         if isinstance(values, pd.DataFrame):
             by_name = values.rename(columns=str)
             if set(names) <= set(by_name.columns):
@@ -137,53 +163,57 @@ class ArrayEncoder(Encoder):
             raise DataError(
                 f"{what} needs {len(names)} columns, {listing(names)}, not {len(columns)}."
             )
-        return columns
+        return ArrayMatrix(what, columns)
+
+    def _require_arguments(self, design: Design, new: NewData) -> None:
+        """Refuse rows that lack an argument which the fit had and which is needed now."""
+        wanted = set(OFFSET_ARGUMENTS) if new.with_offset else set()
+        if design.terms:
+            wanted.add("exog_re")
+        if any(map(new.needs_groups, range(len(design.terms)))):
+            wanted.add("groups")
+        for name in sorted(wanted & self.given):
+            if new.arguments.get(name) is None:
+                raise needs(name, ", or effects='population'" if name == "groups" else "")
 
     def rows(self, design: Design, new: NewData) -> Rows:
-        exog, arguments = new.exog, new.arguments
-        if np.ndim(exog) == 1 and len(design.exog_names) > 1:
+        exog = new.exog
+        if np.ndim(exog) == 1 and len(design.exog_names) > 1:  # one row
             exog = exog.to_frame().T if isinstance(exog, pd.Series) else np.atleast_2d(exog)
-        index = _row_index([exog, *arguments.values()])
-        wanted = {"offset", "exposure"} if new.with_offset else set()
-        if design.terms:
-            grouped = any(map(new.needs_groups, range(len(design.terms))))
-            wanted |= {"exog_re", "groups"} if grouped else {"exog_re"}
-        for name in sorted(wanted & self.given):
-            if arguments.get(name) is None:
-                raise needs(name, ", or effects='population'" if name == "groups" else "")
+        index = _row_index([exog, *new.arguments.values()])
+        self._require_arguments(design, new)
         fixed = self._as_fitted(exog, design.exog_names, "exog", index)
-        given = _numbers(arguments, ("offset", "exposure"), index)
-        random, groups = {"Intercept": np.ones(len(index))}, []
-        if "exog_re" in wanted & self.given:
-            random = self._as_fitted(
-                arguments["exog_re"], design.terms[0].effects, "exog_re", index
-            )
-        if "groups" in wanted:
-            found, names = _groupings(arguments["groups"], index), [t.name for t in design.terms]
-            if len(found) != len(names):
-                raise DataError(f"groups needs a column for each of {listing(names)}.")
-            groups = (
-                [found[name] for name in names] if found.keys() == set(names) else [*found.values()]
-            )
+        arguments = _numbers(new.arguments, OFFSET_ARGUMENTS, index)
+        random = _random_intercept(index)
+        if design.terms and "exog_re" in self.given:
+            effects = design.terms[0].effects
+            random = self._as_fitted(new.arguments["exog_re"], effects, "exog_re", index)
+        groups = _new_groups(design, new, index)
         if varying := [name for name in new.submodels if name in design.submodels]:
             raise DataError(
                 f"New rows need a model with a formula to say what {varying[0]} they have."
             )
-        everything: list[Column] = [*fixed.values(), *random.values(), *given.values(), *groups]
-        kept = ~np.logical_or.reduce([is_missing(column) for column in everything])
-        return Rows(
-            index,
-            kept,
-            exog=_matrix(fixed, kept, index),
-            offset=total_offset(
-                {name: values[kept] for name, values in given.items()}, index[kept]
-            ),
-            designs=tuple(_matrix(random, kept, index) for _ in design.terms),
-            codes=tuple(
-                new.codes(t, g[kept], index[kept])
-                for t, g in zip(design.terms, groups, strict=False)
-            ),
+        columns = NewColumns(
+            frame=_frame([fixed, random], index),
+            arguments=arguments,
+            groups=groups,
+            fixed=fixed,
+            random=[random] * len(design.terms),
         )
+        return encode_rows(design, new, columns)
+
+
+def _new_groups(design: Design, new: NewData, index: pd.Index) -> dict[int, list[Labels]]:
+    """The groups of the terms that need them: by name if all are named so, else by position."""
+    needed = [position for position in range(len(design.terms)) if new.needs_groups(position)]
+    if not needed:
+        return {}
+    found = _groupings(new.arguments["groups"], index)
+    names = [term.name for term in design.terms]
+    if len(found) != len(names):
+        raise DataError(f"groups needs a column for each of {listing(names)}.")
+    in_order = names if found.keys() == set(names) else list(found)
+    return {position: [found[in_order[position]]] for position in needed}
 
 
 def matrix_rows(design: Design, new: NewData) -> Rows:
@@ -212,15 +242,14 @@ def _submodel_columns(values: Any, what: str, index: pd.Index) -> dict[str, Floa
     return {label_key(level): known * (labels.codes == i) for i, level in enumerate(labels.levels)}
 
 
-def _submodel(
-    what: str, columns: dict[str, Floats], kept: np.ndarray, index: pd.Index
-) -> Submodel | None:
-    matrix, names = _matrix(columns, kept, index), np.array(list(columns))
+def _submodel(columns: ArrayMatrix, frame: Frame) -> Submodel | None:
+    matrix = columns.matrix(frame)
+    names = np.array(columns.names)
 
     def label(row: int) -> str:
         return ":".join(names[matrix[row] != 0]) or "0"
 
-    return submodel(what, matrix, list(columns), label)
+    return submodel(columns.argument, matrix, columns.names, label)
 
 
 def _response_parts(
@@ -241,70 +270,78 @@ def _response_parts(
     return Parts(values | given, names | {name: name for name in given}, index)
 
 
-def array_design(
-    family: Family,
-    endog: Any,
-    exog: Any,
-    arguments: Mapping[str, Any],
-    missing: str,
-    relationships: Any,
-) -> Design:
-    """Check the arrays and drop incomplete rows once. No ``exog`` means an intercept alone."""
-    if np.ndim(endog) == 0:
-        raise DataError(f"The first argument must be a formula or the response, not {endog!r}.")
-    index = _row_index([endog, exog, *arguments.values()])
-    parts = _response_parts(family, endog, arguments, index)
-    fixed = _columns(np.ones(len(index)) if exog is None else exog, "exog", index)
-    given = _numbers(arguments, ("offset", "exposure"), index)
-    groups, exog_re = arguments.get("groups"), arguments.get("exog_re")
-    if groups is None and exog_re is not None:
-        raise DataError("exog_re= needs groups=, to say over what its effects vary.")
-    random = {"Intercept": np.ones(len(index))}
-    if exog_re is not None:
-        random = _columns(exog_re, "exog_re", index, "z")
-    grouping = _groupings(groups, index)
-    related = read_relationships(relationships, list(grouping))
-    grouping = {name: unknown_as_missing(g, related.get(name)) for name, g in grouping.items()}
-    varying = {
-        name: _submodel_columns(arguments[name], name, index)
-        for name in ("dispersion", "inflation")
-        if arguments.get(name) is not None
-    }
-
-    response_name = ", ".join(parts.names[part] for part in parts.values if part not in arguments)
-    lacking = {n: is_missing(c) for n, c in (fixed | given | grouping).items()}
-    lacking |= {f"{what} {n}": np.isnan(c) for what, cs in varying.items() for n, c in cs.items()}
-    lacking |= {f"exog_re {n}": is_missing(column) for n, column in random.items()}
-    lacking[response_name] = missing_response({n: np.isnan(v) for n, v in parts.values.items()})
-    if "failures" in parts.values:
-        lacking[response_name] |= without_trials(parts.values)
-    kept = complete_rows(lacking, index, missing)
-    values = {part: column[kept] for part, column in parts.values.items()}
-    response = read_response(family, Parts(values, parts.names, index[kept]))
-
-    grouping = {name: cross([labels[kept]]) for name, labels in grouping.items()}
-    refuse_unknown_parents(grouping, related)
-    terms = []
-    for name, labels in grouping.items():
-        warn_of_case_twins(name, labels.levels)
-        effects = tuple("Intercept" if effect == "const" else effect for effect in random)
-        design = _matrix(random, kept, index)
-        terms.append(random_term(name, labels, design, effects, (len(effects),), related.get(name)))
-    matrix, names = _matrix(fixed, kept, index), tuple(fixed)
-    submodels = {what: _submodel(what, columns, kept, index) for what, columns in varying.items()}
-    supplied = frozenset(name for name, value in arguments.items() if value is not None)
-    return Design(
-        response=response,
-        response_name=response_name,
-        exog=matrix,
-        exog_names=names,
-        exog_factor=require_independent(matrix, names, "fixed effects"),
-        fixed_terms={name: slice(i, i + 1) for i, name in enumerate(names)},
-        offset=total_offset({name: values[kept] for name, values in given.items()}, index[kept]),
-        terms=tuple(terms),
-        index=index[kept],
-        n_dropped=int((~kept).sum()),
-        factors={},
-        encoder=ArrayEncoder(supplied, isinstance(exog, pd.DataFrame)),
-        submodels={what: found for what, found in submodels.items() if found},
+def _response_columns(
+    parts: Parts, endog: ArrayMatrix, arguments: Container[str]
+) -> ResponseColumns:
+    """The response is named after the columns of ``endog``, without a status or an entry time."""
+    keys = {part: endog.key(part) for part in parts.values}
+    return ResponseColumns(
+        name=", ".join(parts.names[part] for part in parts.values if part not in arguments),
+        expressions=keys,
+        inputs={part: [key] for part, key in keys.items()},
+        shown=parts.names,
     )
+
+
+class ArraySource:
+    """The constructor's arrays as named columns. No ``exog`` means an intercept alone."""
+
+    def __init__(self, family: Family, endog: Any, exog: Any, arguments: Mapping[str, Any]) -> None:
+        if np.ndim(endog) == 0:
+            raise DataError(f"The first argument must be a formula or the response, not {endog!r}.")
+        index = _row_index([endog, exog, *arguments.values()])
+        given = frozenset(name for name, value in arguments.items() if value is not None)
+        parts = _response_parts(family, endog, arguments, index)
+        response = ArrayMatrix("endog", parts.values)
+        fixed = np.ones(len(index)) if exog is None else exog
+        self._fixed = ArrayMatrix("exog", _columns(fixed, "exog", index))
+        offsets = _numbers(arguments, OFFSET_ARGUMENTS, index)
+
+        self._random = _random_intercept(index)
+        if "exog_re" in given:
+            if "groups" not in given:
+                raise DataError("exog_re= needs groups=, to say over what its effects vary.")
+            effects = _columns(arguments["exog_re"], "exog_re", index, prefix="z")
+            self._random = ArrayMatrix("exog_re", effects)
+        groups = _groupings(arguments.get("groups"), index)
+        self._submodels = [
+            ArrayMatrix(name, _submodel_columns(arguments[name], name, index))
+            for name in ("dispersion", "inflation")
+            if name in given
+        ]
+
+        matrices = [self._fixed, *self._submodels, self._random]
+        self._encoder = ArrayEncoder(given, labelled=isinstance(exog, pd.DataFrame))
+        self.columns = ModelColumns(
+            frame=_frame([*matrices, response], index),
+            response=_response_columns(parts, response, arguments),
+            predictors=[matrix.key(name) for matrix in matrices for name in matrix.names],
+            fixed=list(self._fixed.names),
+            groups=groups,
+            groupings=list(groups),
+            arguments=offsets,
+        )
+
+    def predictors(self, rows: FittedRows) -> Predictors:
+        """Each column is a fixed term, and each grouping has all the effects of ``exog_re``."""
+        effects = tuple("Intercept" if name == "const" else name for name in self._random.names)
+        terms = tuple(
+            random_term(
+                name,
+                cross([labels]),
+                self._random.matrix(rows.frame),
+                effects,
+                (len(effects),),
+                rows.relationships.get(name),
+            )
+            for name, labels in rows.groups.items()
+        )
+        return Predictors(
+            exog=self._fixed.matrix(rows.frame),
+            exog_names=self._fixed.names,
+            fixed_terms={name: slice(i, i + 1) for i, name in enumerate(self._fixed.names)},
+            offset_terms=[],
+            terms=terms,
+            submodels={given.argument: _submodel(given, rows.frame) for given in self._submodels},
+            encoder=self._encoder,
+        )

@@ -1,25 +1,21 @@
-"""A design from a formula and a table."""
+"""A formula and its table as the source of a design."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from sm_combined.arrays import Bools, Floats
+from sm_combined.arrays import Floats
 from sm_combined.covariance.relationship import Relationship
+from sm_combined.design.build import FittedRows, ModelColumns, Predictors, ResponseColumns
 from sm_combined.design.columns import (
     Column,
     Labels,
     as_labels,
     is_missing,
-)
-from sm_combined.design.design import (
-    Design,
-    complete_rows,
 )
 from sm_combined.design.format_1 import has_old_rules, was_linked
 from sm_combined.design.formula import Bar, Formula, as_written, signed_terms
@@ -27,7 +23,6 @@ from sm_combined.design.formula_input import FormulaInput
 from sm_combined.design.formula_rows import (
     FormulaEncoder,
     TermEncoding,
-    formula_offset,
     read_arguments,
     variables_in,
 )
@@ -39,14 +34,9 @@ from sm_combined.design.frame import (
     unknown_column,
 )
 from sm_combined.design.matrices import Encoding, encode
-from sm_combined.design.parents import refuse_unknown_parents
 from sm_combined.design.r_syntax import canonical
 from sm_combined.design.response import (
-    Parts,
-    missing_response,
-    read_response,
     response_expressions,
-    without_trials,
 )
 from sm_combined.design.sizes import check_bar_size, check_fixed_size, check_submodel_size
 from sm_combined.design.submodels import Submodel, submodel
@@ -54,16 +44,12 @@ from sm_combined.design.terms import (
     RandomTerm,
     cross,
     random_term,
-    read_relationships,
-    require_independent,
-    unknown_as_missing,
 )
 from sm_combined.design.trajectories import has_own_order, time_axis
 from sm_combined.design.variables import Variable, as_matrix
 from sm_combined.errors import FormulaError
 from sm_combined.families.base import Family
-from sm_combined.families.gaussian import Gaussian
-from sm_combined.labels import label_key, warn_of_case_twins
+from sm_combined.labels import label_key
 
 # What Python's users write to fill or to flag missing values.
 _ON_MISSING = re.compile(r"\b(?:fillna|isna|isnull|notna|notnull|isnan|nan_to_num)\(")
@@ -145,7 +131,7 @@ def _trajectory_term(
         related.get(structure.grouping),
         axis=axis,
         times=times,
-        spreads=_spreads(design, response) if structure.kind == "us" else None,
+        spreads=_spreads(design, response) if structure.is_unstructured else None,
     )
     return term, TermEncoding(bar.grouping, (axis,), list(range(len(axis.names))))
 
@@ -193,87 +179,111 @@ def _refuse_idle_pieces(formula: Formula, pieces: list[str], columns: Mapping[st
                 )
 
 
-def formula_design(source: FormulaInput, family: Family, relationships: Any) -> Design:
-    """Clean the columns, drop incomplete rows once, and build every matrix."""
-    formula, data = source.formula, source.data
+def _refuse_structures(formula: Formula, family: Family) -> None:
+    """A covariance by occasion is fitted only where the likelihood needs no integration."""
     for structure in (bar.structure for bar in formula.bars if bar.structure):
-        if structure.kind != "rr" and not isinstance(family, Gaussian):
+        if structure.is_by_occasion and not family.is_linear:
             raise FormulaError(
                 f"{structure} is for LinearMixed. Counts, times and proportions take "
                 f"rr({structure.time}|{structure.grouping})."
             )
-    parts = response_expressions(formula.response, family)
-    predictors = [
-        formula.fixed,
-        *(bar.effects for bar in formula.bars),
-        *formula.submodels.values(),
-    ]
-    roles, _ = find_variables(
-        [*parts.values(), *formula.offsets, *predictors], data, source.context
-    )
-    in_design = set(variables_in(predictors, roles))
-    columns = {n: read_column(column_of(data, n), r, n in in_design) for n, r in roles.items()}
-    if not has_old_rules(source.context):
-        _refuse_idle_pieces(formula, [*formula.offsets, *predictors], columns)
-    groups = {n: as_labels(column_of(data, n)) for bar in formula.bars for n in bar.grouping}
-    related = read_relationships(relationships, [":".join(bar.grouping) for bar in formula.bars])
-    groups = {
-        name: unknown_as_missing(labels, related.get(name)) for name, labels in groups.items()
-    }
-    given = read_arguments(source.arguments, data)
 
-    def lacks(piece: str) -> Bools:
-        lacking = [is_missing(columns[name]) for name in variables_in([piece], roles)]
-        return np.logical_or.reduce([np.zeros(len(data), bool), *lacking])
 
-    needed = {name: columns[name] for name in variables_in([*predictors, *formula.offsets], roles)}
-    missing = {name: is_missing(column) for name, column in (needed | groups | given).items()}
-    missing[formula.response] = missing_response({n: lacks(piece) for n, piece in parts.items()})
-    complete = complete_rows(missing, data.index, source.missing)
-    frame = Frame(columns, data.index, source.context).keep(complete)
-    values = {name: frame.numbers(piece) for name, piece in parts.items()}
-    if "failures" in parts and (empty := without_trials(values)).any():
-        missing[formula.response][np.flatnonzero(complete)[empty]] = True
-        complete = complete_rows(missing, data.index, source.missing)
-        frame = Frame(columns, data.index, source.context).keep(complete)
-        values = {name: part[~empty] for name, part in values.items()}
-    groups = {name: labels[complete] for name, labels in groups.items()}
-    refuse_unknown_parents(groups, related)
+def response_columns(text: str, family: Family, columns: Container[str]) -> ResponseColumns:
+    """The parts of a formula's left side, and which of these columns each uses."""
+    expressions = response_expressions(text, family)
+    inputs = {part: variables_in([piece], columns) for part, piece in expressions.items()}
+    return ResponseColumns(as_written(text), expressions, inputs, shown=expressions)
 
-    response = read_response(family, Parts(values, parts, frame.index))
-    in_fixed = {name: frame.columns[name] for name in variables_in([formula.fixed], roles)}
-    factors = {name: column for name, column in in_fixed.items() if isinstance(column, Labels)}
-    for name, labels in (factors | groups).items():
-        warn_of_case_twins(name, labels.levels)
-    check = partial(check_fixed_size, rows=len(frame.index), bars=formula.bars, groups=groups)
-    fixed, exog = encode(formula.fixed, frame, source.engine, check)
-    by_grouping: dict[frozenset[str] | Bar, list[Bar]] = {}
-    for bar in formula.bars:
-        by_grouping.setdefault(bar if bar.structure else frozenset(bar.grouping), []).append(bar)
-    random = [
-        _trajectory_term(bars[0], source, response.recorded, frame, columns, groups, related)
-        if bars[0].structure
-        else _random_term(bars, frame, groups, source.engine, related)
-        for bars in by_grouping.values()
-    ]
-    varying = {n: _submodel(n, text, frame, source.engine) for n, text in formula.submodels.items()}
-    encodings = {name: encoding for name, (_, encoding) in varying.items()}
-    offsets = [(text, frame.numbers(text)) for text in formula.offsets]
-    coded = frozenset(name for name, used in roles.items() if "factor" in used)
-    return Design(
-        response=response,
-        response_name=as_written(formula.response),
-        exog=exog,
-        exog_names=fixed.names,
-        exog_factor=require_independent(exog, fixed.names, "fixed effects"),
-        fixed_terms=fixed.terms,
-        offset=formula_offset(frame, offsets, given, complete),
-        terms=tuple(term for term, _ in random),
-        index=frame.index,
-        n_dropped=len(data) - len(frame.index),
-        factors=factors,
-        encoder=FormulaEncoder(
-            source, frame, fixed, tuple(pair[1] for pair in random), coded, encodings, parts
-        ),
-        submodels={name: found for name, (found, _) in varying.items() if found},
-    )
+
+class FormulaSource:
+    """The columns that a formula names, and the matrices that it makes of them."""
+
+    def __init__(self, given: FormulaInput, family: Family) -> None:
+        formula = given.formula
+        data = given.data
+        _refuse_structures(formula, family)
+        response = response_columns(formula.response, family, data.columns)
+        right_sides = [
+            formula.fixed,
+            *(bar.effects for bar in formula.bars),
+            *formula.submodels.values(),
+        ]
+        pieces = [*response.expressions.values(), *formula.offsets, *right_sides]
+        roles, _ = find_variables(pieces, data, given.context)
+        in_matrices = set(variables_in(right_sides, roles))
+        columns = {
+            name: read_column(column_of(data, name), used_as, name in in_matrices)
+            for name, used_as in roles.items()
+        }
+        if not has_old_rules(given.context):
+            _refuse_idle_pieces(formula, [*formula.offsets, *right_sides], columns)
+        grouped_by = dict.fromkeys(name for bar in formula.bars for name in bar.grouping)
+
+        self._given = given
+        self._used_as_factors = frozenset(name for name in roles if "factor" in roles[name])
+        self.columns = ModelColumns(
+            frame=Frame(columns, data.index, given.context),
+            response=response,
+            predictors=variables_in([*right_sides, *formula.offsets], roles),
+            fixed=variables_in([formula.fixed], roles),
+            groups={name: as_labels(column_of(data, name)) for name in grouped_by},
+            groupings=[":".join(bar.grouping) for bar in formula.bars],
+            arguments=read_arguments(given.arguments, data),
+        )
+
+    def _term(self, bars: list[Bar], rows: FittedRows) -> tuple[RandomTerm, TermEncoding]:
+        if bars[0].structure is None:
+            return _random_term(
+                bars, rows.frame, rows.groups, self._given.engine, rows.relationships
+            )
+        return _trajectory_term(
+            bars[0],
+            self._given,
+            rows.response.recorded,
+            rows.frame,
+            self.columns.frame.columns,
+            rows.groups,
+            rows.relationships,
+        )
+
+    def predictors(self, rows: FittedRows) -> Predictors:
+        """Learn each encoding from the fitted rows, and give their matrices."""
+        formula = self._given.formula
+        engine = self._given.engine
+        frame = rows.frame
+        check = partial(
+            check_fixed_size, rows=len(frame.index), bars=formula.bars, groups=rows.groups
+        )
+        fixed, exog = encode(formula.fixed, frame, engine, check)
+
+        # Plain bars on one grouping are one term. A bar with a structure is a term of its own.
+        bars_by_term: dict[frozenset[str] | Bar, list[Bar]] = {}
+        for bar in formula.bars:
+            key = bar if bar.structure else frozenset(bar.grouping)
+            bars_by_term.setdefault(key, []).append(bar)
+        random = [self._term(bars, rows) for bars in bars_by_term.values()]
+
+        submodels: dict[str, Submodel | None] = {}
+        submodel_encodings: dict[str, Encoding] = {}
+        for name, text in formula.submodels.items():
+            submodels[name], submodel_encodings[name] = _submodel(name, text, frame, engine)
+
+        encoder = FormulaEncoder(
+            source=self._given,
+            fitted=frame,
+            fixed=fixed,
+            random=tuple(encoding for _, encoding in random),
+            coded_numbers=self._used_as_factors,
+            submodels=submodel_encodings,
+            response=self.columns.response.expressions,
+        )
+        return Predictors(
+            exog=exog,
+            exog_names=fixed.names,
+            fixed_terms=fixed.terms,
+            offset_terms=[(text, frame.numbers(text)) for text in formula.offsets],
+            terms=tuple(term for term, _ in random),
+            submodels=submodels,
+            encoder=encoder,
+        )

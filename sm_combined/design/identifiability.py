@@ -15,7 +15,6 @@ from sm_combined.design.design import Design
 from sm_combined.design.sizes import are_measurements
 from sm_combined.design.terms import RandomTerm, individual_term
 from sm_combined.errors import DataError, FormulaError, listing
-from sm_combined.families.gaussian import Measurements
 from sm_combined.labels import plain_label
 from sm_combined.linalg.whitening import invert_triangular
 from sm_combined.memory import require_memory
@@ -76,28 +75,30 @@ def _require_stand_in(design: Design) -> None:
 def _require_room(term: RandomTerm, has_noise: bool) -> None:
     """Refuse a trajectory with more parameters than its records can tell apart."""
     assert term.axis is not None
-    structure, times = term.axis.structure, np.unique(term.times).size
-    count, room = len(term.parameter_names), times * (times + 1) // 2
+    structure = term.axis.structure
+    times = np.unique(term.times).size
+    count = len(term.parameter_names)
+    room = times * (times + 1) // 2
     alone = not term.relationship and not term.repeats.size
     if alone and term.sizes.max() == 1:
         raise DataError(
             f"Each level of {structure.grouping!r} has one record and no relatives, so the data "
             f"say nothing about the correlations of {structure}."
         )
-    if alone and has_noise and structure.kind == "us":
+    if alone and has_noise and structure.is_unstructured:
         raise DataError(
             f"{structure} cannot be separated from white noise: with one record at each time, an "
             "unstructured covariance already includes it. Pass residual=False."
         )
     if count + (alone and has_noise) > room:
-        noise = " and the white noise has one" * (alone and has_noise)
+        noise = " and the white noise has one" if alone and has_noise else ""
         raise DataError(
             f"{structure} has {count} parameters{noise}, but {times} occasions have only {room} "
             "variances and covariances, so they cannot be identified. Lower the degree or the "
             f"order, or use us({structure.time}|{structure.grouping})"
-            f"{' with residual=False' * alone}."
+            f"{' with residual=False' if alone else ''}."
         )
-    if alone and structure.kind == "us" and term.n_recorded <= times:
+    if alone and structure.is_unstructured and term.n_recorded <= times:
         raise DataError(
             f"{structure} needs more levels of {structure.grouping!r} than occasions, but there "
             f"are {term.n_recorded} and {times}. Use ar1, sad or cp."
@@ -142,8 +143,12 @@ def _require_memory_for_images(design: Design, n_parameters: int, n_probes: int)
     )
 
 
-def require_identified(design: Design, residual_names: list[str]) -> None:
-    """Refuse a design whose variance components cannot be separated, and name them."""
+def require_identified(design: Design, residual_names: list[str], is_linear: bool) -> None:
+    """Refuse a design whose variance components cannot be separated, and name them.
+
+    ``residual_names`` are the parameters of the residual variance. ``is_linear`` says that an
+    outcome has no other noise, unlike a count with its Poisson variance.
+    """
     if (trials := design.response.trials) is not None:
         for term in design.terms:
             if not term.relationship and np.bincount(term.codes, trials).max() == 1:
@@ -151,7 +156,7 @@ def require_identified(design: Design, residual_names: list[str]) -> None:
                     f"Each level of {term.name!r} has one trial and no relatives, so the data say "
                     "nothing about its variance. Group by family, or give relationships=."
                 )
-    if isinstance(design.response, Measurements):
+    if is_linear:
         if not residual_names:
             _require_stand_in(design)
         for term in (term for term in design.terms if term.axis):
@@ -176,10 +181,12 @@ def require_identified(design: Design, residual_names: list[str]) -> None:
     left = projected(whole.reshape(-1, rows)).reshape(len(names), -1)
     lengths = np.linalg.norm(left, axis=1)
     raw = np.linalg.norm(whole.reshape(len(names), -1), axis=1)
-    over_time = (
-        " A trajectory also needs levels that are recorded at enough times for its degree or "
-        "order, and us at every pair of occasions."
-    ) * any(term.axis for term in design.terms)
+    over_time = ""
+    if any(term.axis for term in design.terms):
+        over_time = (
+            " A trajectory also needs levels that are recorded at enough times for its degree or "
+            "order, and us at every pair of occasions."
+        )
     if (hidden := lengths <= _SAME * raw + 1e-9 * np.sqrt(rows)).any():
         unidentified = np.array(names)[hidden].tolist()
         _refuse_boolean_indicator(design, unidentified)

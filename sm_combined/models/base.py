@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import warnings
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,10 +11,7 @@ import pandas as pd
 from statsmodels.tools.sm_exceptions import ConvergenceWarning
 
 from sm_combined.arrays import Floats
-from sm_combined.design.from_arrays import array_design
-from sm_combined.design.from_formula import formula_design
-from sm_combined.design.identifiability import require_identified
-from sm_combined.errors import DataError, IntegrationWarning, choose
+from sm_combined.errors import IntegrationWarning, choose
 from sm_combined.estimation.estimate import MOST_STEPS, estimate
 from sm_combined.estimation.fit import Fit, Reporting
 from sm_combined.estimation.optimisers import OPTIMISERS, run_optimiser
@@ -27,8 +23,8 @@ from sm_combined.families.base import Family
 from sm_combined.families.parameters import Role
 from sm_combined.inference.reporting import read_reporting, reported
 from sm_combined.models import storage
-from sm_combined.models.arguments import family_of, formula_source
 from sm_combined.models.likelihood import ModelLikelihood, as_vector
+from sm_combined.models.specification import Specification, specify
 from sm_combined.results.results import CombinedResults, CombinedResultsWrapper
 from sm_combined.results.summary import integration_shortfall
 
@@ -46,46 +42,26 @@ class CombinedModel(ModelLikelihood):
 
     def _build(self, inputs: dict[str, Any]) -> None:
         """Construct from the constructor's arguments, by name."""
-        inputs = {name: value for name, value in inputs.items() if value is not None}
-        overdispersion, missing = inputs.pop("overdispersion", False), inputs.pop("missing")
-        related = inputs.pop("relationships", {})
-        chosen = {"overdispersion": overdispersion}
-        chosen |= {name: inputs.pop(name) for name in {"link", "residual"} & inputs.keys()}
-        family = family_of(self._family_type, inputs.keys(), **chosen)
-        if isinstance(inputs.get("endog"), str):
-            inputs["formula"] = inputs.pop("endog")
-        if "formula" in inputs:
-            source = formula_source(inputs, missing)
-            design = formula_design(source, family, related)
-            inputs = {"formula": source.text, "data": source.data, "eval_env": source.context}
-            inputs |= {"engine": source.engine, **source.arguments}
-            inputs |= source.formula.submodels
-        else:
-            if stray := inputs.keys() & {"data", "subset", "re_formula", "eval_env"}:
-                raise TypeError(f"{stray.pop()}= goes with a formula, not with arrays.")
-            inputs = {name: copy.copy(value) for name, value in inputs.items()}
-            arguments = {
-                name: value for name, value in inputs.items() if name not in ("endog", "exog")
-            }
-            endog, exog = inputs.get("endog"), inputs.get("exog")
-            design = array_design(family, endog, exog, arguments, missing, related)
-        if design.response.trials is not None and design.response.trials.max() == 1:
-            if "dispersion" in inputs:
-                raise DataError("With one trial in every row there is no dispersion to model.")
-            family = replace(family, overdispersion=False)
-        problem = Problem.of(family, design)
-        residual = problem.coordinates.part(Role.RESIDUAL)
-        require_identified(design, residual.names if residual else [])
-        kept = {name: copy.copy(value) for name, value in related.items()}
-        self._set_up(problem, inputs | chosen | {"missing": missing, "relationships": kept})
+        self._set_up(specify(self._family_type, inputs), fit=None)
 
-    def _set_up(self, problem: Problem, inputs: dict[str, Any]) -> None:
-        family, design = problem.family, problem.design
-        self._inputs, self._problem = inputs, problem
+    @classmethod
+    def _of(cls, specification: Specification, fit: Fit | None = None) -> Self:
+        """The constructor for a problem that exists already. ``fit`` makes it that fit's model."""
+        model = super().__new__(cls)  # __init__ takes a user's arguments, and would read them again
+        model._set_up(specification, fit)
+        return model
+
+    def _set_up(self, specification: Specification, fit: Fit | None) -> None:
+        """Set every attribute. No model gets them in any other way."""
+        problem = specification.problem
+        design = problem.design
+        inputs = specification.inputs
         _ = problem.likelihood  # built now, so that a model that is too large is refused now
-        self._bound_fit = None
+        self._problem = problem
+        self._inputs = inputs
+        self._bound_fit = fit
         self._labelled = any(isinstance(x, pd.Series | pd.DataFrame) for x in inputs.values())
-        self.overdispersion = family.overdispersion
+        self.overdispersion = problem.family.overdispersion
         self.formula = inputs.get("formula")
         self.offset = design.offset
         endog: Any = design.response.recorded
@@ -95,16 +71,18 @@ class CombinedModel(ModelLikelihood):
         super().__init__(endog)
         self.exog = self.data.exog = design.exog
         self.data.xnames = list(design.exog_names)
-        self.data.param_names = list(self._problem.coordinates.names)
+        # A fit can have a parameter more than its model, as with a residual scale.
+        self.data.param_names = list(self._current.coordinates.names)
         self.nparams = len(self.data.param_names)
         self.k_constant = self.data.k_constant = int(problem.has_constant)
         self.df_model = len(design.exog_names) - self.k_constant
-        self.df_resid = len(endog) - self.nparams
+        self.df_resid = len(endog) - len(problem.coordinates.names)
 
     @classmethod
     def _from_inputs(cls, inputs: dict[str, Any]) -> Self:
-        model, variant = cls.__new__(cls), inputs.pop("variant", None)
-        model._build(inputs)
+        """The model that had these ``_inputs``."""
+        variant = inputs.pop("variant", None)
+        model = cls._of(specify(cls._family_type, inputs))
         if variant is None:
             return model
         families = {family.overdispersion: family for family in model._problem.family.simpler()}
@@ -135,17 +113,14 @@ class CombinedModel(ModelLikelihood):
 
     def _variant(self, family: Family, with_terms: bool) -> Any:
         """The same data under a simpler family, or without the normal effects."""
-        design, inputs = self._problem.design, self._inputs
-        inputs = inputs | {"variant": {"gamma": family.overdispersion, "terms": with_terms}}
-        unused = set() if family.overdispersion or family.shape(Role.RESIDUAL) else {"dispersion"}
-        submodels = {name: part for name, part in design.submodels.items() if name not in unused}
-        design = replace(design, terms=design.terms * with_terms, submodels=submodels)
-        cls = self._classes[type(family)]
-        model = cls.__new__(cls)
-        model._set_up(
-            Problem.of(family, design, self._problem.system if with_terms else None), inputs
-        )
-        return model
+        design = self._problem.design
+        submodels = dict(design.submodels)
+        if not family.overdispersion and not family.shape(Role.RESIDUAL):
+            submodels.pop("dispersion", None)
+        design = replace(design, terms=design.terms if with_terms else (), submodels=submodels)
+        problem = Problem.of(family, design, self._problem.system if with_terms else None)
+        inputs = self._inputs | {"variant": {"gamma": family.overdispersion, "terms": with_terms}}
+        return self._classes[type(family)]._of(Specification(problem, inputs))
 
     def _submodels(self) -> list[CombinedModel]:
         """Every special case, in the order of the thesis's tables, ending with this model."""
@@ -275,7 +250,8 @@ class CombinedModel(ModelLikelihood):
         df: float | str | None = None,
     ) -> CombinedResultsWrapper:
         reporting = read_reporting(self._problem.design, cov_type, cov_kwds, df)
-        problem, start = self._problem, start_params
+        problem = self._problem
+        start = start_params
         if start is not None:
             start = as_vector(problem, start, "start_params")
         if method in OPTIMISERS and maxiter > 0:
@@ -307,9 +283,7 @@ class CombinedModel(ModelLikelihood):
         return self._results(reported(fit, reporting), use_t)
 
     def _results(self, fit: Fit, use_t: bool) -> CombinedResultsWrapper:
-        bound = self.__class__.__new__(self.__class__)
-        bound.__dict__.update(self.__dict__, _bound_fit=fit, data=copy.copy(self.data))
-        bound.data.param_names, bound.nparams = list(fit.coordinates.names), fit.params.size
+        bound = self._of(Specification(self._problem, self._inputs), fit)
         return CombinedResultsWrapper(self._results_type(bound, fit, use_t))
 
     def _reduce_fit(self, fit: Fit, use_t: bool) -> tuple[Any, ...]:

@@ -44,9 +44,10 @@ class ModelLikelihood(GenericLikelihoodModel):
         return as_vector(self._current, params, "params")
 
     def _evaluate(self, params: Floats, derivatives: bool) -> tuple[Floats, Evaluation] | None:
-        fit, problem = self._bound_fit, self._current
+        fit = self._bound_fit
+        problem = self._current
         likelihood = problem.likelihood  # first, since a fit by moments has none
-        point = problem.coordinates.locate(params, _NEARLY_ZERO * derivatives)
+        point = problem.coordinates.locate(params, _NEARLY_ZERO if derivatives else 0.0)
         at_estimate = fit is not None and np.array_equal(params, fit.params)
         is_known = fit is not None and fit.optimum.state.is_exact and not fit.on_boundary.any()
         if fit is not None and at_estimate and (is_known or not derivatives):
@@ -163,7 +164,8 @@ class ModelLikelihood(GenericLikelihoodModel):
         -------
         ndarray
         """
-        params, problem = self._as_vector(params), self._current
+        params = self._as_vector(params)
+        problem = self._current
         beta = params[problem.coordinates.fixed]
         eta = self.exog @ beta + self.offset if exog is None else np.atleast_2d(exog) @ beta
         if exog is not None and problem.design.submodels:

@@ -6,24 +6,26 @@ import re
 import threading
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from sm_combined.design.columns import as_labels, as_numbers
-from sm_combined.design.formula import as_written, names_in, quote, split_formula
-from sm_combined.design.formula_rows import variables_in
+from sm_combined.arrays import Ints
+from sm_combined.design.build import with_response
+from sm_combined.design.columns import Column, as_labels, as_numbers
+from sm_combined.design.formula import names_in, quote, split_formula
 from sm_combined.design.frame import Frame, as_frame, column_of, per_row
-from sm_combined.design.response import Parts, missing_response, read_response, response_expressions
+from sm_combined.design.from_formula import response_columns
 from sm_combined.errors import DataError, FormulaError, NotEstimableError
 from sm_combined.estimation.problem import Problem
 from sm_combined.inference.dispersion import underdispersion_note
 from sm_combined.labels import as_list, plain_label, warn_of_case_twins
 from sm_combined.models.arguments import callers_names
 from sm_combined.models.base import CombinedModel
+from sm_combined.models.specification import Specification
 from sm_combined.parallel import in_batches
 from sm_combined.results.ratio import Ratio
 
@@ -35,59 +37,68 @@ _COLUMNS = ("status", "reason", "nobs", "llf", "aic", "definition", *_RATIO_COLU
 _CATCHING_WARNINGS = threading.RLock()
 
 
-class _Builder:
+@dataclass(frozen=True)
+class _Template:
+    """A model whose matrices serve every trait with the same ``key``."""
+
+    key: tuple[str, bytes, bytes]  # the right side, the rows without a response, and the trials
+    model: CombinedModel
+    rows: Ints  # the positions of its fitted rows in the table
+
+
+class _TraitModels:
     """The models of one table. Traits that lack the same rows share all but the response."""
 
     def __init__(self, job: _Job, data: pd.DataFrame) -> None:
-        self._job, self._data = job, data
-        self._built: dict[bytes, tuple[CombinedModel, np.ndarray]] = {}
+        self._job = job
+        self._data = data
         self._family = job.model._family_type(False)
+        self._template: _Template | None = None  # only the last, to bound the memory
 
-    def _afresh(self, formula: str) -> CombinedModel:
+    def _construct(self, formula: str) -> CombinedModel:
         return self._job.model(formula, self._data, **self._job.options)  # type: ignore[call-arg]
 
-    def __call__(self, formula: str) -> CombinedModel:
-        data, context = self._data, self._job.options["eval_env"]
-        left, _, right = formula.partition("~")
-        response = split_formula(f"{left} ~ 1", data.columns).response
-        parts = response_expressions(response, self._family)
-        used = {part: variables_in([text], data) for part, text in parts.items()}
-        series = {name: column_of(data, name) for names in used.values() for name in names}
-        is_numeric = all(column.dtype.kind in "fiub" for column in series.values())
+    def _can_share(self, columns: Mapping[str, pd.Series]) -> bool:
+        """Whether a response in these columns can be put into another trait's design."""
         # Rows in at= would be read with the trials of the trait that the design was built for.
-        if not series or not is_numeric or self._job.heritability.get("at") is not None:
-            return self._afresh(formula)
-        frame = Frame({name: as_numbers(s) for name, s in series.items()}, data.index, context)
-        lacks = {name: pd.isna(column) for name, column in frame.columns.items()}
-        nowhere = np.zeros(len(data), bool)
-        missing = missing_response(
-            {p: np.any([nowhere, *(lacks[n] for n in ns)], 0) for p, ns in used.items()}
-        )
-        key = right.encode() + missing.tobytes()
-        if "failures" in parts:  # the trials decide which rows count, and what is identified
-            key += np.add(*map(frame.numbers, parts.values())).tobytes()
-        if key not in self._built:
-            model = self._afresh(formula)
-            self._built = {key: (model, data.index.get_indexer(model._problem.design.index))}
+        if not columns or self._job.heritability.get("at") is not None:
+            return False
+        return all(column.dtype.kind in "fiub" for column in columns.values())
+
+    def model(self, formula: str) -> CombinedModel:
+        """The model of one trait."""
+        data = self._data
+        left, _, right = formula.partition("~")
+        left_side = split_formula(f"{left} ~ 1", data.columns).response
+        response = response_columns(left_side, self._family, data.columns)
+        names = (name for inputs in response.inputs.values() for name in inputs)
+        columns = {name: column_of(data, name) for name in names}
+        if not self._can_share(columns):
+            return self._construct(formula)
+
+        numbers: dict[str, Column] = {name: as_numbers(column) for name, column in columns.items()}
+        frame = Frame(numbers, data.index, self._job.options["eval_env"])
+        trials = b""
+        if response.has_trials:  # they decide which rows count, and what is identified
+            trials = np.add(*response.parts(frame).values.values()).tobytes()
+        key = (right, response.missing(frame).tobytes(), trials)
+        if self._template is None or self._template.key != key:
+            model = self._construct(formula)
+            rows = data.index.get_indexer(model._problem.design.index)
+            self._template = _Template(key, model, rows)
             return model
-        like, kept = self._built[key]
-        frame, problem = frame.pick(kept), like._problem
-        values = Parts(
-            {part: frame.numbers(text) for part, text in parts.items()}, parts, frame.index
-        )
-        design = replace(
-            problem.design,
-            response=read_response(problem.family, values),
-            response_name=as_written(response),
+
+        like = self._template.model
+        family = like._problem.family
+        design = with_response(
+            like._problem.design, family, response, frame.pick(self._template.rows)
         )
         # Workers build the model again from its inputs, so those must be this trait's too.
         inputs = like._inputs | {
             "formula": f"{left}~{like._inputs['formula'].partition('~')[2]}",
-            "data": like._inputs["data"].assign(**series),
+            "data": like._inputs["data"].assign(**columns),
         }
-        model = object.__new__(type(like))
-        model._set_up(Problem.of(problem.family, design, problem.system), inputs)
-        return model
+        return like._of(Specification(Problem.of(family, design, like._problem.system), inputs))
 
 
 def _ratio_columns(ratio: Ratio, alpha: float) -> dict[str, float]:
@@ -135,14 +146,16 @@ class _Job:
         return row
 
     def __call__(self, tasks: Sequence[tuple[np.ndarray, str]]) -> list[dict[str, Any]]:
-        found, last = [], None
+        found = []
+        last_rows = None
         for rows, formula in tasks:
-            if rows is not last:
-                build, last = _Builder(self, self.data.iloc[rows]), rows
+            if rows is not last_rows:
+                models = _TraitModels(self, self.data.iloc[rows])
+                last_rows = rows
             with _CATCHING_WARNINGS, warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always")
                 try:
-                    row = self._row(build(formula))
+                    row = self._row(models.model(formula))
                 except (ValueError, ArithmeticError, MemoryError) as error:
                     row = {"status": "failed", "reason": str(error)}
             notes = [row["reason"], *(str(warning.message) for warning in caught)]
@@ -250,13 +263,13 @@ def fit_many(
     """
     if not (isinstance(model, type) and issubclass(model, CombinedModel)):
         raise TypeError("The first argument is a model class, such as PoissonGammaNormal.")
-    data, formulas = as_frame(data).rename(columns=str), _formulas(formula, traits)
+    data = as_frame(data).rename(columns=str)
+    formulas = _formulas(formula, traits)
     for name in {"offset", "exposure", "groups"} & options.keys():
         if np.ndim(options[name]):  # as a column, it is sliced with the others
-            data, options[name] = (
-                data.assign(**{f"({name})": per_row(options[name], name, data.index).array}),
-                f"({name})",
-            )
+            column = f"({name})"
+            data = data.assign(**{column: per_row(options[name], name, data.index).array})
+            options[name] = column
     if "subset" in options:
         data = data.loc[options.pop("subset")]
     data = data if data.index.is_unique else data.reset_index(drop=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -57,7 +57,7 @@ class QuasiGLM:
         if stray := options.keys() - _OPTIONS:
             raise TypeError(f"QuasiGLM takes no {stray.pop()}=.")
         cls = BinomialBetaNormal if family == "binomial" else PoissonGammaNormal
-        self.__setstate__(cls.from_formula(formula, data, overdispersion=False, **options))
+        self._set_up(cls.from_formula(formula, data, overdispersion=False, **options))
         if self._problem.design.terms:
             raise FormulaError(
                 f"QuasiGLM has no random terms. {cls.__name__} has, and its fit(method='pql', "
@@ -68,8 +68,19 @@ class QuasiGLM:
         return storage.reduce("quasi model", self)
 
     def __setstate__(self, model: CombinedModel) -> None:
-        """Take the design from this model. Files of format 1 call this by name."""
-        self._model, self._problem = model, model._problem
+        """Files of format 1 call this by name."""
+        self._set_up(model)
+
+    @classmethod
+    def _of(cls, model: CombinedModel) -> Self:
+        """The constructor for a design that exists already, in a model without random terms."""
+        quasi = super().__new__(cls)  # __init__ takes a user's arguments, and would read them again
+        quasi._set_up(model)
+        return quasi
+
+    def _set_up(self, model: CombinedModel) -> None:
+        self._model = model
+        self._problem = model._problem
         link = getattr(self._problem.family, "link", None)
         links = {"logit": families.links.Logit(), "probit": families.links.Probit()}
         self._family = Binomial(links[link]) if link else Poisson()
@@ -103,7 +114,9 @@ class QuasiGLM:
         QuasiResults
         """
         choose("scale", scale, ("pearson", "deviance", 1))
-        problem, design, is_fixed = self._problem, self._problem.design, scale == 1
+        problem = self._problem
+        design = problem.design
+        is_fixed = scale == 1
         if not is_fixed and len(design.index) == len(design.exog_names):
             raise DataError(
                 "No degrees of freedom are left to estimate a dispersion. Pass scale=1."

@@ -84,9 +84,7 @@ def describe_quasi_model(model: QuasiGLM) -> dict[str, Any]:
 
 def rebuild_quasi_model(saved: Mapping[str, Any]) -> QuasiGLM:
     """The inverse of `describe_quasi_model`."""
-    model = QuasiGLM.__new__(QuasiGLM)
-    model.__setstate__(_checked_model(saved))
-    return model
+    return QuasiGLM._of(_checked_model(saved))
 
 
 def describe_quasi_results(results: QuasiResults) -> dict[str, Any]:

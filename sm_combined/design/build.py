@@ -1,0 +1,213 @@
+"""The one way from named columns to a design, whether they came with a formula or as arrays.
+
+Incomplete rows are dropped once, for every part of the model together. Only then is the response
+checked and are the matrices made, so that levels and transforms are those of the fitted rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+import numpy as np
+import pandas as pd
+
+from sm_combined.arrays import Bools, Floats
+from sm_combined.covariance.relationship import Relationship
+from sm_combined.design.columns import Column, Labels, is_missing, name_rows
+from sm_combined.design.design import Design, Encoder
+from sm_combined.design.frame import Frame
+from sm_combined.design.offsets import total_offset
+from sm_combined.design.parents import refuse_unknown_parents
+from sm_combined.design.response import Parts, missing_response, read_response, without_trials
+from sm_combined.design.submodels import Submodel
+from sm_combined.design.terms import (
+    RandomTerm,
+    read_relationships,
+    require_independent,
+    unknown_as_missing,
+)
+from sm_combined.errors import DataError
+from sm_combined.families.base import Family, Response
+from sm_combined.labels import warn_of_case_twins
+
+
+@dataclass(frozen=True)
+class ResponseColumns:
+    """Where a frame has the parts of a response, such as the time and the status."""
+
+    name: str
+    expressions: dict[str, str]  # for each part, a column or an expression in columns
+    inputs: dict[str, list[str]]  # for each part, the columns that it uses
+    shown: dict[str, str]  # for each part, what a message calls it
+
+    @property
+    def has_trials(self) -> bool:
+        """Whether the parts are counts of successes and failures."""
+        return "failures" in self.expressions
+
+    def missing(self, frame: Frame) -> Bools:
+        """Which rows lack the response, of shape (rows,)."""
+        by_part = {part: frame.lacks(columns) for part, columns in self.inputs.items()}
+        return missing_response(by_part)
+
+    def parts(self, frame: Frame) -> Parts:
+        """The value of each part in these rows."""
+        values = {part: frame.numbers(text) for part, text in self.expressions.items()}
+        return Parts(values, self.shown, frame.index)
+
+
+@dataclass(frozen=True)
+class ModelColumns:
+    """A model's data as named columns, with every row, whether complete or not."""
+
+    frame: Frame
+    response: ResponseColumns
+    predictors: list[str]  # the frame's other columns that a row cannot do without
+    fixed: list[str]  # those of the predictors that are in the fixed effects
+    groups: dict[str, Labels]  # the grouping columns
+    groupings: list[str]  # what the random terms are grouped by, such as "block:plot"
+    arguments: dict[str, Floats]  # the offset and the exposure, if given
+
+
+@dataclass(frozen=True)
+class FittedRows:
+    """The columns in the complete rows, with only the levels that occur there."""
+
+    frame: Frame
+    response: Response
+    groups: dict[str, Labels]
+    relationships: dict[str, Relationship]  # by grouping
+
+
+@dataclass(frozen=True)
+class Predictors:
+    """The matrices of the fitted rows, and the encoder that makes the same of new rows."""
+
+    exog: Floats  # (rows, fixed effects)
+    exog_names: tuple[str, ...]
+    fixed_terms: dict[str, slice]
+    offset_terms: list[tuple[str, Floats]]  # expressions, with values of shape (rows,)
+    terms: tuple[RandomTerm, ...]
+    submodels: dict[str, Submodel | None]  # None for one that is a constant
+    encoder: Encoder
+
+
+class DesignSource(Protocol):
+    """What differs between a formula and arrays."""
+
+    @property
+    def columns(self) -> ModelColumns:
+        """The data."""
+
+    def predictors(self, rows: FittedRows) -> Predictors:
+        """The matrices of these rows."""
+
+
+def _complete_rows(missing: Mapping[str, Bools], index: pd.Index, policy: str) -> Bools:
+    """The rows that lack nothing, given which lack each variable."""
+    if policy not in ("drop", "raise", "none"):
+        raise ValueError(f"missing must be 'drop' or 'raise', not {policy!r}.")
+    lacking = {name: rows for name, rows in missing.items() if rows.any()}
+    if lacking and policy != "drop":
+        name, rows = next(iter(lacking.items()))
+        raise DataError(
+            f"{name!r} is missing in {name_rows(index, rows)}. Pass missing='drop' to leave out "
+            "incomplete rows."
+        )
+    complete = np.ones(len(index), bool)
+    for rows in lacking.values():
+        complete &= ~rows
+    if not complete.any():
+        counts = ", ".join(f"{name!r} is missing in {rows.sum()}" for name, rows in lacking.items())
+        reason = f": {counts}" if counts else ""
+        raise DataError(f"No complete rows are left of {len(index)}{reason}.")
+    return complete
+
+
+def _missing_by_variable(columns: ModelColumns, groups: Mapping[str, Labels]) -> dict[str, Bools]:
+    """Which rows lack each variable. One name can stand for two, as in exog and in groups."""
+    missing = {name: is_missing(columns.frame.columns[name]) for name in columns.predictors}
+    others: list[tuple[str, Column]] = [*groups.items(), *columns.arguments.items()]
+    for name, column in others:
+        missing[name] = missing.get(name, False) | is_missing(column)
+    name = columns.response.name
+    missing[name] = missing.get(name, False) | columns.response.missing(columns.frame)
+    return missing
+
+
+def _drop_incomplete(
+    columns: ModelColumns, groups: Mapping[str, Labels], policy: str
+) -> tuple[Bools, Frame, Parts]:
+    """Which rows are complete, the frame of those rows, and their response."""
+    missing = _missing_by_variable(columns, groups)
+    complete = _complete_rows(missing, columns.frame.index, policy)
+    frame = columns.frame.keep(complete)
+    parts = columns.response.parts(frame)
+    if columns.response.has_trials and (empty := without_trials(parts.values)).any():
+        # That a row has no trials shows only once the response has been evaluated.
+        missing[columns.response.name][np.flatnonzero(complete)[empty]] = True
+        complete = _complete_rows(missing, columns.frame.index, policy)
+        frame = columns.frame.keep(complete)
+        values = {part: numbers[~empty] for part, numbers in parts.values.items()}
+        parts = Parts(values, parts.names, frame.index)
+    return complete, frame, parts
+
+
+def build_design(source: DesignSource, family: Family, relationships: Any, missing: str) -> Design:
+    """Drop the incomplete rows, check the rest, and make every matrix.
+
+    Parameters
+    ----------
+    source : DesignSource
+        A formula with its table, or arrays.
+    family : Family
+        It decides which responses are valid.
+    relationships, missing
+        The constructor's arguments of those names.
+    """
+    columns = source.columns
+    related = read_relationships(relationships, columns.groupings)
+    groups = {
+        name: unknown_as_missing(labels, related.get(name))
+        for name, labels in columns.groups.items()
+    }
+    complete, frame, parts = _drop_incomplete(columns, groups, missing)
+    groups = {name: labels[complete] for name, labels in groups.items()}
+    refuse_unknown_parents(groups, related)
+    response = read_response(family, parts)
+
+    fixed = {name: frame.columns[name] for name in columns.fixed}
+    factors = {name: column for name, column in fixed.items() if isinstance(column, Labels)}
+    for name, labels in (factors | groups).items():
+        warn_of_case_twins(name, labels.levels)
+
+    predictors = source.predictors(FittedRows(frame, response, groups, related))
+    arguments = {name: values[complete] for name, values in columns.arguments.items()}
+    return Design(
+        response=response,
+        response_name=columns.response.name,
+        exog=predictors.exog,
+        exog_names=predictors.exog_names,
+        exog_factor=require_independent(predictors.exog, predictors.exog_names, "fixed effects"),
+        fixed_terms=predictors.fixed_terms,
+        offset=total_offset(frame, predictors.offset_terms, arguments),
+        terms=predictors.terms,
+        index=frame.index,
+        n_dropped=complete.size - len(frame.index),
+        factors=factors,
+        encoder=predictors.encoder,
+        submodels={name: found for name, found in predictors.submodels.items() if found},
+    )
+
+
+def with_response(
+    design: Design, family: Family, response: ResponseColumns, frame: Frame
+) -> Design:
+    """The design of another response that has the same complete rows, which ``frame`` holds.
+
+    The matrices are shared, and so is the encoder, which reads the first response's trials.
+    """
+    outcomes = read_response(family, response.parts(frame))
+    return replace(design, response=outcomes, response_name=response.name)

@@ -1,0 +1,79 @@
+"""The one way from the named columns of new rows to their matrices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from sm_combined.arrays import Bools, Floats, Ints
+from sm_combined.design.columns import Labels, is_missing
+from sm_combined.design.design import Design, NewData, Rows
+from sm_combined.design.frame import Frame
+from sm_combined.design.offsets import total_offset
+from sm_combined.design.terms import cross
+from sm_combined.design.variables import Variable
+
+
+class MatrixEncoding(Protocol):
+    """How some of a frame's columns become a matrix."""
+
+    def matrix(self, frame: Frame) -> Floats:
+        """The matrix, of shape (rows, effects)."""
+
+
+@dataclass(frozen=True)
+class NewColumns:
+    """New rows as named columns, with the encodings of the matrices that are wanted of them."""
+
+    frame: Frame
+    arguments: Mapping[str, Floats]  # the offset and the exposure, if given
+    #: The columns that each term is grouped by, by its position, where its groups are needed.
+    groups: Mapping[int, Sequence[Labels]]
+    fixed: MatrixEncoding | None  # None for a matrix that is not wanted
+    random: Sequence[MatrixEncoding | None]  # for each random term
+    submodels: Mapping[str, MatrixEncoding] = field(default_factory=dict)
+    offset_terms: Sequence[Variable] = ()
+
+    def complete(self) -> Bools:
+        """Which rows lack nothing, of shape (rows,)."""
+        complete = ~self.frame.lacks(self.frame.columns)
+        for values in self.arguments.values():
+            complete &= ~is_missing(values)
+        for grouping in self.groups.values():
+            for labels in grouping:
+                complete &= ~is_missing(labels)
+        return complete
+
+
+def _matrix(encoding: MatrixEncoding | None, frame: Frame, width: int) -> Floats:
+    """A matrix of shape (rows, width), of zeros if it is not wanted."""
+    return np.zeros((len(frame.index), width)) if encoding is None else encoding.matrix(frame)
+
+
+def encode_rows(design: Design, new: NewData, columns: NewColumns) -> Rows:
+    """The predictors of the complete rows, coded as the design's own are."""
+    complete = columns.complete()
+    frame = columns.frame if complete.all() else columns.frame.pick(complete)
+
+    codes: list[Ints] = [np.empty(0, np.intp) for _ in design.terms]
+    for position, grouping in columns.groups.items():
+        labels = cross([column[complete] for column in grouping])
+        codes[position] = new.codes(design.terms[position], labels, frame.index)
+
+    offset_terms = [(term.text, term.numbers(frame)) for term in columns.offset_terms]
+    arguments = {name: values[complete] for name, values in columns.arguments.items()}
+    offset = total_offset(frame, offset_terms, arguments)
+
+    designs = tuple(
+        _matrix(encoding, frame, len(term.effects))
+        for encoding, term in zip(columns.random, design.terms, strict=True)
+    )
+    submodels = {
+        name: design.submodels[name].encode(encoding.matrix(frame), frame.index)
+        for name, encoding in columns.submodels.items()
+    }
+    exog = _matrix(columns.fixed, frame, len(design.exog_names))
+    return Rows(columns.frame.index, complete, exog, offset, designs, tuple(codes), submodels)
