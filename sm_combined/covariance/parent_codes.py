@@ -119,7 +119,7 @@ def _text_in_place_of_gaps(keys: list[str], parents: Ints, has_row: Bools) -> li
     if not all(keys[i].isdecimal() for i in np.flatnonzero(has_row)):
         return []
     sires, dams = parents[has_row].T
-    if (sires == dams).mean() > 0.5:  # inbred lines
+    if _is_mostly_selfed(parents[has_row]):  # inbred lines
         return []
     found = []
     for column in (sires, dams):

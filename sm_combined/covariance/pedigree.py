@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from sm_combined.arrays import Floats, Ints
+from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.covariance.descent import inbreed, parents_first, transmit
 from sm_combined.covariance.parent_codes import suspected_codes
 from sm_combined.covariance.relationship import MOST_INDIVIDUALS, Relationship
@@ -28,8 +28,19 @@ _SUMMARIES = ("total", "totals", "grand total", "sum", "mean", "average", "count
 _BLOCK = 128
 
 
-def _distinct(column: pd.Series) -> tuple[Ints, list[Any]]:
-    """Codes into the column's labels, with -1 for NaN."""
+class _Column(NamedTuple):
+    """A column of identifiers."""
+
+    codes: Ints  # (rows,): positions in the labels, and -1 for NaN
+    labels: list[Any]
+
+    def by_row(self, positions: Ints) -> Ints:
+        """A position for each label as one for each row, which is -1 for NaN."""
+        return np.append(positions, -1)[self.codes]
+
+
+def _distinct(column: pd.Series) -> _Column:
+    """The column's distinct labels, and which each row has."""
     codes, uniques = factorize_intact(column, may_be_amounts=False)
     labels = list(map(clean_label, uniques))
     if (mark := min(CELL_ERRORS.intersection(labels), default=None)) is not None:
@@ -37,7 +48,7 @@ def _distinct(column: pd.Series) -> tuple[Ints, list[Any]]:
         raise DataError(
             f"Column {column.name!r} has the spreadsheet's error {mark!r} in rows {rows}."
         )
-    return codes, labels
+    return _Column(codes, labels)
 
 
 def _refuse_other_rows(name: str, labels: list[Any]) -> None:
@@ -133,37 +144,45 @@ class Pedigree(Relationship):
                 found[i] = added.setdefault(label_key(labels[i]), len(self.labels))
                 if found[i] == len(self.labels):
                     self.labels.append(labels[i])
-        return np.append(found, -1)
+        return found
 
-    def _read(self, ids: pd.Series, sires: pd.Series, dams: pd.Series) -> Ints:
-        (codes, labels), *sides = (_distinct(column) for column in (ids, sires, dams))
-        keys = [label_key(label) for label in labels]
-        nameless = np.array([*(key == "" for key in keys), True])[codes]
+    def _rows_without_id(self, ids: _Column, sides: list[_Column]) -> Bools:
+        """The rows that name no individual, of shape (rows,)."""
+        keys = [label_key(label) for label in ids.labels]
+        without_id = np.array([*(key == "" for key in keys), True])[ids.codes]
         for i in [i for i, key in enumerate(keys) if self.means_unknown(key)]:
             # A row such as (0, 0, 0) is a placeholder, where (0, NaN, NaN) is an individual.
-            for parent, names in sides:
-                nameless |= (codes == i) & (
-                    np.append(match_labels(names, [labels[i]]), -1)[parent] == 0
-                )
-        first = {keys[i]: labels[i] for i in pd.unique(codes[~nameless]).tolist()}
-        self.labels = list(first.values())
-        own = np.append(match_labels(labels, self.labels), -1)[codes]
-        given = np.column_stack([self._enrol(names)[parent] for parent, names in sides])
-        if (orphans := nameless & (given >= 0).any(axis=1)).any():
+            for side in sides:
+                is_own_parent = side.by_row(match_labels(side.labels, [ids.labels[i]])) == 0
+                without_id |= (ids.codes == i) & is_own_parent
+        return without_id
+
+    def _read(self, id_column: pd.Series, sires: pd.Series, dams: pd.Series) -> Ints:
+        """Fill ``labels``, and give the positions of the parents, of shape (individuals, 2)."""
+        ids = _distinct(id_column)
+        sides = [_distinct(sires), _distinct(dams)]
+        without_id = self._rows_without_id(ids, sides)
+        listed = (ids.labels[i] for i in pd.unique(ids.codes[~without_id]).tolist())
+        self.labels = list({label_key(label): label for label in listed}.values())
+        n_with_rows = len(self.labels)
+        own = ids.by_row(match_labels(ids.labels, self.labels))
+        given = np.column_stack([side.by_row(self._enrol(side.labels)) for side in sides])
+        if (lacks_id := without_id & (given >= 0).any(axis=1)).any():
             raise DataError(
-                f"The pedigree has parents but no id in rows {listing(ids.index[orphans])}."
+                f"The pedigree has parents but no id in rows {listing(id_column.index[lacks_id])}."
             )
         if not self.labels:
             raise DataError("The pedigree has no individuals.")
-        own, given = own[~nameless], given[~nameless]
+        own = own[~without_id]
+        given = given[~without_id]
         parents = np.full((len(self.labels), 2), -1, np.intp)
         parents[own] = given
-        if (clash := (parents[own] != given).any(axis=1)).any():
-            torn = listing(self.labels[i] for i in np.unique(own[clash]))
-            raise DataError(f"The pedigree has rows with different parents for {torn}. Keep one.")
-        has_row = np.arange(len(self.labels)) < len(first)
+        if (conflicts := (parents[own] != given).any(axis=1)).any():
+            names = listing(self.labels[i] for i in np.unique(own[conflicts]))
+            raise DataError(f"The pedigree has rows with different parents for {names}. Keep one.")
+        has_row = np.arange(len(self.labels)) < n_with_rows
         if suspects := suspected_codes(self.labels, parents, has_row):
-            raise self._unlisted_codes(suspects, [name for _, names in sides for name in names])
+            raise self._unlisted_codes(suspects, [name for side in sides for name in side.labels])
         return parents
 
     def _unlisted_codes(self, suspects: list[Any], named: list[Any]) -> DataError:
@@ -206,7 +225,8 @@ class Pedigree(Relationship):
 
     @cached_property
     def precision(self) -> sparse.csr_array:
-        size, (children, sides) = len(self.labels), np.nonzero(self.parents >= 0)
+        size = len(self.labels)
+        children, sides = np.nonzero(self.parents >= 0)
         halves = (np.full(children.size, 0.5), (children, self.parents[children, sides]))
         deviations = sparse.eye_array(size) - sparse.csr_array(halves, shape=(size, size))
         return (deviations.T @ sparse.diags_array(1 / self._coefficients[1]) @ deviations).tocsr()
@@ -291,6 +311,7 @@ class Pedigree(Relationship):
         return twin
 
     def __repr__(self) -> str:
-        founders, inbreeding = (self.parents < 0).all(axis=1).sum(), self._coefficients[0].mean()
+        founders = (self.parents < 0).all(axis=1).sum()
+        inbreeding = self._coefficients[0].mean()
         size = len(self.labels)
         return f"<Pedigree of {size}: {founders} founders, mean inbreeding {inbreeding:.4f}>"

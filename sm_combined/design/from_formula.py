@@ -225,7 +225,7 @@ class FormulaSource:
         self.columns = ModelColumns(
             frame=Frame(columns, data.index, given.context),
             response=response,
-            predictors=variables_in([*right_sides, *formula.offsets], roles),
+            predictors=list(dict.fromkeys(variables_in([*right_sides, *formula.offsets], roles))),
             fixed=variables_in([formula.fixed], roles),
             groups={name: as_labels(column_of(data, name)) for name in grouped_by},
             groupings=[":".join(bar.grouping) for bar in formula.bars],

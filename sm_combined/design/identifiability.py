@@ -19,14 +19,19 @@ from sm_combined.labels import plain_label
 from sm_combined.linalg.whitening import invert_triangular
 from sm_combined.memory import require_memory
 
+# An image that keeps less than this of its length is rounding error.
 _SAME = 1e-6
+# With few groups, one probe has too few dimensions in which the images could differ.
+_FEW_GROUPS = 30
+_PROBES_OF_FEW_GROUPS = 6
 # Not a seed that users simulate with: a covariate equal to a probe would project it away.
 _SEED = 0x5EED_1DE7_71F1
 
 
 def _images(term: RandomTerm, probes: Floats) -> Floats:
     """``Z (K x E) Z'`` times the probes, for each direction E in which the covariance can move."""
-    z, count = (term.design @ term.covariance.whiten).T, len(term.levels)
+    z = (term.design @ term.covariance.whiten).T  # (effects, rows)
+    count = len(term.levels)
     z = z if term.spreads is None else z / term.spreads[:, None]
     sums = np.array([[np.bincount(term.codes, a * probe, count) for a in z] for probe in probes])
     if term.relationship:
@@ -38,7 +43,8 @@ def _images(term: RandomTerm, probes: Floats) -> Floats:
 def _is_plainly_identified(design: Design, with_residual: bool) -> bool:
     if len(design.terms) != 1 or (with_residual and design.submodels):
         return not design.terms and not (with_residual and design.submodels)
-    (term,), width = design.terms, len(design.exog_names)
+    term = design.terms[0]
+    width = len(design.exog_names)
     replicated = len(design.index) > term.n_recorded + width or not with_residual
     return (
         term.effects == ("Intercept",)
@@ -60,7 +66,8 @@ def _require_stand_in(design: Design) -> None:
         )
     term = max(terms, key=lambda term: term.n_recorded)
     assert term.axis is not None
-    first, axis = term.repeats[0], term.axis
+    first = term.repeats[0]
+    axis = term.axis
     same = (term.codes == term.codes[first]) & (term.times == term.times[first])
     time = (
         plain_label(term.times[first]) if axis.is_numeric else axis.labels[int(term.times[first])]
@@ -163,13 +170,14 @@ def require_identified(design: Design, residual_names: list[str], is_linear: boo
             _require_room(term, bool(residual_names))
     if _is_plainly_identified(design, bool(residual_names)):
         return
-    whiten, rows = invert_triangular(design.exog_factor), len(design.index)
+    whiten = invert_triangular(design.exog_factor)
+    rows = len(design.index)
 
     def projected(x: Floats) -> Floats:
         return x - (x @ design.exog @ whiten) @ whiten.T @ design.exog.T / rows
 
-    # With few groups, one vector has too few dimensions in which the images could differ.
-    count = 1 if all(term.n_recorded > 30 for term in design.terms) else 6
+    has_few_groups = any(term.n_recorded <= _FEW_GROUPS for term in design.terms)
+    count = _PROBES_OF_FEW_GROUPS if has_few_groups else 1
     probes = projected(np.random.default_rng(_SEED).standard_normal((count, rows)))
     names = [name for term in design.terms for name in term.parameter_names] + residual_names
     _require_memory_for_images(design, len(names), count)
