@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from sm_combined.covariance.base import BY_KEYWORD
 from sm_combined.design.tokens import CLOSERS, Token, bracketed, solid_tokens, split_at, tokenise
 from sm_combined.errors import FormulaError
 from sm_combined.labels import clean_text
@@ -20,7 +21,9 @@ from sm_combined.labels import clean_text
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"}
 _BAR_HELP = "Write a random term in brackets of its own and add it: y ~ x + (1 + x|group)."
 #: The functions that make a factor of a column.
-FACTOR_MAKERS = ("C", "factor", "as.factor")
+FACTOR_MAKERS = ("C", "factor", "as.factor", "ordered", "as.ordered")
+# The functions that read a column of text as numbers.
+_NUMBER_MAKERS = ("as.numeric", "as.double", "as.integer")
 # The functions whose argument may be a condition, in which a bar means "or".
 _TAKE_CONDITIONS = {"I", "ifelse", "as.numeric", "as.integer", "as.logical", *FACTOR_MAKERS}
 #: The covariance structures over time, with their options and defaults.
@@ -32,8 +35,9 @@ STRUCTURES: dict[str, dict[str, Any]] = {
     "cp": {"degree": 1, "stationary": True},
 }
 
-#: How a formula uses a variable: bare or in arithmetic, inside ``C()``, or compared to a label.
-Role = Literal["value", "factor", "label"]
+#: How a formula uses a variable: bare or in arithmetic, inside ``C()``, compared to a label, or
+#: inside ``as.numeric()``.
+Role = Literal["value", "factor", "label", "number"]
 
 
 @dataclass(frozen=True)
@@ -49,17 +53,31 @@ class Structure:
     heterogeneous: bool = False
 
     @property
+    def is_by_occasion(self) -> bool:
+        """Whether its effects are the values at the occasions, and not a curve's coefficients."""
+        return self.kind != "rr"
+
+    @property
+    def is_unstructured(self) -> bool:
+        """Whether every variance and covariance is free, so that the occasions need no order."""
+        return self.kind == "us"
+
+    @property
+    def is_over_levels(self) -> bool:
+        """Whether it is a covariance over the levels of any factor, and not one over time."""
+        return self.kind in BY_KEYWORD
+
+    @property
     def label(self) -> str:
         """A short name, such as ``SAD(2)``."""
         if self.kind == "ar1":
             return "ARH(1)" if self.heterogeneous else "AR(1)"
         details = {
-            "us": "",
             "rr": f"({self.degree})",
             "sad": f"({self.order}{f', degree {self.degree}' * (self.degree != 2)})",
             "cp": f"({self.degree}{', non-stationary' * (not self.stationary)})",
         }
-        return self.kind.upper() + details[self.kind]
+        return self.kind.upper() + details.get(self.kind, "")
 
     def __str__(self) -> str:
         return f"{self.kind}({self.time}|{self.grouping})"
@@ -150,11 +168,21 @@ def _without_factor_call(text: str) -> str:
     return next(filter(None, (bracketed(text, maker) for maker in FACTOR_MAKERS)), text)
 
 
+def _crossed_factors(text: str) -> Iterator[str]:
+    """``a`` and ``b`` for ``a:b`` or ``interaction(a, b)``."""
+    for _, factor in split_at(bracketed(text) or text, ":"):
+        call = call_arguments(factor, "interaction")
+        if call is None or call[1].keys() - {"drop", "sep"}:
+            yield factor
+        else:
+            yield from call[0]
+
+
 def _groupings(text: str, term: str) -> Iterator[tuple[str, ...]]:
     """``a/b`` is ``a`` and ``a:b``."""
     names: list[str] = []
     for _, level in split_at(text, "/"):
-        for _, factor in split_at(bracketed(level) or level, ":"):
+        for factor in _crossed_factors(level):
             tokens = solid_tokens(_without_factor_call(factor))
             if len(tokens) != 1 or tokens[0].kind not in ("name", "quoted"):
                 raise FormulaError(
@@ -167,7 +195,7 @@ def _groupings(text: str, term: str) -> Iterator[tuple[str, ...]]:
 
 def _options(kind: str, arguments: list[str], term: str) -> dict[str, Any]:
     """A structure's options, given in order or by name."""
-    options = dict(STRUCTURES[kind])
+    options = dict(STRUCTURES.get(kind, {}))
     for position, argument in enumerate(arguments):
         *named, text = (side for _, side in split_at(argument, "="))
         name = "=".join(named) or [*options, ""][min(position, len(options))]
@@ -210,7 +238,7 @@ def _structured_bars(kind: str, inside: str, term: str) -> list[Bar] | None:
 def _bars(term: str) -> list[Bar] | None:
     """The random terms that this term stands for; None if it is not one."""
     kind = term.partition("(")[0].strip()
-    if kind in STRUCTURES and (inside := bracketed(term, kind)):
+    if (kind in STRUCTURES or kind in BY_KEYWORD) and (inside := bracketed(term, kind)):
         return _structured_bars(kind, inside, term)
     sides = split_at(bracketed(term) or "", "|", "||")
     if len(sides) == 1:
@@ -317,6 +345,8 @@ def names_in(
             yield name, None
         elif before[0] in factor_makers and before[1] == "(" and after in (",", ")"):
             yield name, "factor"
+        elif before[0] in _NUMBER_MAKERS and before[1] == "(" and after == ")":
+            yield name, "number"
         elif {before[1], after} & {"==", "!="} or (after == "%in%" and token.depth > 0):
             yield name, "label"
         else:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +19,7 @@ from sm_combined.design.columns import (
     as_labels,
     as_numbers,
     as_stored,
+    is_missing,
     name_rows,
 )
 from sm_combined.design.evaluation import Evaluation, failure
@@ -120,6 +121,13 @@ class Frame:
     index: pd.Index
     context: dict[str, Any]
 
+    def lacks(self, names: Iterable[str]) -> Bools:
+        """Which rows have no value in one or more of these columns, of shape (rows,)."""
+        lacking = np.zeros(len(self.index), bool)
+        for name in names:
+            lacking |= is_missing(self.columns[name])
+        return lacking
+
     def keep(self, rows: Bools) -> Frame:
         """These rows, without the levels that no longer occur."""
         which = slice(None) if rows.all() else rows
@@ -129,7 +137,7 @@ class Frame:
     def pick(self, rows: Bools | Ints) -> Frame:
         """These rows, with every level kept."""
         columns = {
-            name: Labels(c.codes[rows], c.levels) if isinstance(c, Labels) else c[rows]
+            name: replace(c, codes=c.codes[rows]) if isinstance(c, Labels) else c[rows]
             for name, c in self.columns.items()
         }
         return Frame(columns, self.index[rows], self.context)
@@ -143,7 +151,9 @@ class Frame:
                 return column
             if column.levels and isinstance(column.levels[0], bool) and column.codes.min() >= 0:
                 return np.array(column.levels)[column.codes]
-            return pd.Categorical.from_codes(column.codes, column.levels, validate=False)
+            return pd.Categorical.from_codes(
+                column.codes, column.levels, ordered=column.is_ordered, validate=False
+            )
 
         columns = {name: plain(column) for name, column in self.columns.items()}
         return pd.DataFrame(columns, index=pd.RangeIndex(len(self.index)), copy=False)
@@ -184,6 +194,10 @@ class Frame:
 
 def read_column(series: pd.Series, roles: set[str], in_design: bool) -> Column:
     """Clean a column according to the uses that the formula makes of it."""
+    if roles == {"number"} and not is_categorical(series):
+        return as_numbers(series)
+    if "number" in roles:
+        roles = roles | {"value"}
     if roles == {"factor"}:
         labels = as_labels(series)
         if series.dtype.kind == "f" and series.hasnans:  # a gap has made floats of whole numbers

@@ -19,14 +19,19 @@ from sm_combined.labels import plain_label
 from sm_combined.linalg.whitening import invert_triangular
 from sm_combined.memory import require_memory
 
+# An image that keeps less than this of its length is rounding error.
 _SAME = 1e-6
+# With few groups, one probe has too few dimensions in which the images could differ.
+_FEW_GROUPS = 30
+_PROBES_OF_FEW_GROUPS = 6
 # Not a seed that users simulate with: a covariate equal to a probe would project it away.
 _SEED = 0x5EED_1DE7_71F1
 
 
 def _images(term: RandomTerm, probes: Floats) -> Floats:
     """``Z (K x E) Z'`` times the probes, for each direction E in which the covariance can move."""
-    z, count = (term.design @ term.covariance.whiten).T, len(term.levels)
+    z = (term.design @ term.covariance.whiten).T  # (effects, rows)
+    count = len(term.levels)
     z = z if term.spreads is None else z / term.spreads[:, None]
     sums = np.array([[np.bincount(term.codes, a * probe, count) for a in z] for probe in probes])
     if term.relationship:
@@ -38,7 +43,8 @@ def _images(term: RandomTerm, probes: Floats) -> Floats:
 def _is_plainly_identified(design: Design, with_residual: bool) -> bool:
     if len(design.terms) != 1 or (with_residual and design.submodels):
         return not design.terms and not (with_residual and design.submodels)
-    (term,), width = design.terms, len(design.exog_names)
+    term = design.terms[0]
+    width = len(design.exog_names)
     replicated = len(design.index) > term.n_recorded + width or not with_residual
     return (
         term.effects == ("Intercept",)
@@ -60,7 +66,8 @@ def _require_stand_in(design: Design) -> None:
         )
     term = max(terms, key=lambda term: term.n_recorded)
     assert term.axis is not None
-    first, axis = term.repeats[0], term.axis
+    first = term.repeats[0]
+    axis = term.axis
     same = (term.codes == term.codes[first]) & (term.times == term.times[first])
     time = (
         plain_label(term.times[first]) if axis.is_numeric else axis.labels[int(term.times[first])]
@@ -75,28 +82,30 @@ def _require_stand_in(design: Design) -> None:
 def _require_room(term: RandomTerm, has_noise: bool) -> None:
     """Refuse a trajectory with more parameters than its records can tell apart."""
     assert term.axis is not None
-    structure, times = term.axis.structure, np.unique(term.times).size
-    count, room = len(term.parameter_names), times * (times + 1) // 2
+    structure = term.axis.structure
+    times = np.unique(term.times).size
+    count = len(term.parameter_names)
+    room = times * (times + 1) // 2
     alone = not term.relationship and not term.repeats.size
     if alone and term.sizes.max() == 1:
         raise DataError(
             f"Each level of {structure.grouping!r} has one record and no relatives, so the data "
             f"say nothing about the correlations of {structure}."
         )
-    if alone and has_noise and structure.kind == "us":
+    if alone and has_noise and structure.is_unstructured:
         raise DataError(
             f"{structure} cannot be separated from white noise: with one record at each time, an "
             "unstructured covariance already includes it. Pass residual=False."
         )
     if count + (alone and has_noise) > room:
-        noise = " and the white noise has one" * (alone and has_noise)
+        noise = " and the white noise has one" if alone and has_noise else ""
         raise DataError(
             f"{structure} has {count} parameters{noise}, but {times} occasions have only {room} "
             "variances and covariances, so they cannot be identified. Lower the degree or the "
             f"order, or use us({structure.time}|{structure.grouping})"
-            f"{' with residual=False' * alone}."
+            f"{' with residual=False' if alone else ''}."
         )
-    if alone and structure.kind == "us" and term.n_recorded <= times:
+    if alone and structure.is_unstructured and term.n_recorded <= times:
         raise DataError(
             f"{structure} needs more levels of {structure.grouping!r} than occasions, but there "
             f"are {term.n_recorded} and {times}. Use ar1, sad or cp."
@@ -115,6 +124,21 @@ def _swapped_bar(design: Design) -> str:
     return ""
 
 
+def _refuse_boolean_indicator(design: Design, unidentified: list[str]) -> None:
+    """A boolean before a bar is a factor, with an effect for False as well as one for True."""
+    for term in design.terms:
+        if not set(term.parameter_names) & set(unidentified):
+            continue
+        for effect in term.effects:
+            column = effect.removesuffix("[False]")
+            if column != effect and f"{column}[True]" in term.effects:
+                raise DataError(
+                    f"The data cannot estimate {listing(unidentified)}. {column} is True or False, "
+                    "so it is a factor with an effect for each. For one effect where it is True, "
+                    f"code it 0/1, as in (0 + as.numeric({column})|{term.name})."
+                )
+
+
 def _require_memory_for_images(design: Design, n_parameters: int, n_probes: int) -> None:
     """The images are held three times over, beside their products and one term's by level."""
     by_level = [len(t.parameter_names) * len(t.effects) * len(t.levels) for t in design.terms]
@@ -127,7 +151,11 @@ def _require_memory_for_images(design: Design, n_parameters: int, n_probes: int)
 
 
 def require_identified(design: Design, residual_names: list[str], is_linear: bool) -> None:
-    """Refuse a design whose variance components cannot be separated, and name them."""
+    """Refuse a design whose variance components cannot be separated, and name them.
+
+    ``residual_names`` are the parameters of the residual variance. ``is_linear`` says that an
+    outcome has no other noise, unlike a count with its Poisson variance.
+    """
     if (trials := design.response.trials) is not None:
         for term in design.terms:
             if not term.relationship and np.bincount(term.codes, trials).max() == 1:
@@ -142,13 +170,14 @@ def require_identified(design: Design, residual_names: list[str], is_linear: boo
             _require_room(term, bool(residual_names))
     if _is_plainly_identified(design, bool(residual_names)):
         return
-    whiten, rows = invert_triangular(design.exog_factor), len(design.index)
+    whiten = invert_triangular(design.exog_factor)
+    rows = len(design.index)
 
     def projected(x: Floats) -> Floats:
         return x - (x @ design.exog @ whiten) @ whiten.T @ design.exog.T / rows
 
-    # With few groups, one vector has too few dimensions in which the images could differ.
-    count = 1 if all(term.n_recorded > 30 for term in design.terms) else 6
+    has_few_groups = any(term.n_recorded <= _FEW_GROUPS for term in design.terms)
+    count = _PROBES_OF_FEW_GROUPS if has_few_groups else 1
     probes = projected(np.random.default_rng(_SEED).standard_normal((count, rows)))
     names = [name for term in design.terms for name in term.parameter_names] + residual_names
     _require_memory_for_images(design, len(names), count)
@@ -160,13 +189,17 @@ def require_identified(design: Design, residual_names: list[str], is_linear: boo
     left = projected(whole.reshape(-1, rows)).reshape(len(names), -1)
     lengths = np.linalg.norm(left, axis=1)
     raw = np.linalg.norm(whole.reshape(len(names), -1), axis=1)
-    over_time = (
-        " A trajectory also needs levels that are recorded at enough times for its degree or "
-        "order, and us at every pair of occasions."
-    ) * any(term.axis for term in design.terms)
+    over_time = ""
+    if any(term.axis for term in design.terms):
+        over_time = (
+            " A trajectory also needs levels that are recorded at enough times for its degree or "
+            "order, and us at every pair of occasions."
+        )
     if (hidden := lengths <= _SAME * raw + 1e-9 * np.sqrt(rows)).any():
+        unidentified = np.array(names)[hidden].tolist()
+        _refuse_boolean_indicator(design, unidentified)
         raise DataError(
-            f"The data say nothing about {listing(np.array(names)[hidden])}. This happens when a "
+            f"The data say nothing about {listing(unidentified)}. This happens when a "
             "factor is both fixed and random, or when an effect does not vary within groups. "
             "Remove it from the fixed or the random part." + over_time + _swapped_bar(design)
         )

@@ -89,7 +89,7 @@ def random_term(
     effects: tuple[str, ...],
     block_sizes: tuple[int, ...],
     relationship: Relationship | None,
-    **over_time: Any,
+    **fields: Any,
 ) -> RandomTerm:
     """A checked term. With a relationship, its levels are all the individuals in that."""
     codes, levels = labels.codes, labels.levels
@@ -103,7 +103,7 @@ def random_term(
             )
         codes, levels = positions[codes], relationship.labels
         relationship = None if relationship.is_identity else relationship
-    term = RandomTerm(name, codes, levels, design, effects, block_sizes, relationship, **over_time)
+    term = RandomTerm(name, codes, levels, design, effects, block_sizes, relationship, **fields)
     term.check()
     return term
 
@@ -162,6 +162,13 @@ class RandomTerm:
     #: The relative size of each effect, where they can be traits in different units.
     spreads: Floats | None = None
     other_slots: tuple[Slot, ...] = ()
+    #: The axis that results are reported over, where the effects are those of a factor's levels.
+    factor_axis: TimeAxis | None = None
+
+    @property
+    def reported_axis(self) -> TimeAxis | None:
+        """The times or traits between which it has correlations, if there are any."""
+        return self.axis or self.factor_axis
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -272,9 +279,8 @@ class RandomTerm:
         )
         if effects == self.effects:
             return term
-        return replace(
-            term, axis=None, spreads=None if self.spreads is None else self.spreads[order]
-        )
+        spreads = None if self.spreads is None else self.spreads[order]
+        return replace(term, axis=None, factor_axis=None, spreads=spreads)
 
     def determines(self, other: RandomTerm) -> bool:
         """Whether rows that share a level of this term always share one of the other."""

@@ -21,7 +21,9 @@ from sm_combined.design.frame import Frame
 from sm_combined.errors import DataError, listing
 from sm_combined.labels import label_key, plain_label
 
-MOST_OCCASIONS = {"us": 30, "ar1": 200, "sad": 200}
+#: A covariance over the levels of a factor can have a parameter for each pair of them.
+MOST_LEVELS = 30
+_MOST_OCCASIONS = 200
 #: With more distinct times than this, a curve is reported at evenly spaced ones.
 MOST_KNOTS = 40
 _EVEN_KNOTS = 11
@@ -141,8 +143,9 @@ def _require_enough(structure: Structure, count: int, rows: int) -> None:
             raise DataError(
                 f"{structure} needs at least {needed} distinct times{reason}, {has}. {advice}"
             )
-    most = min(MOST_OCCASIONS.get(structure.kind, np.inf), _MOST_CELLS // rows)
-    if structure.kind in MOST_OCCASIONS and count > most:
+    most = MOST_LEVELS if structure.is_over_levels else _MOST_OCCASIONS
+    most = min(most, _MOST_CELLS // rows)
+    if structure.kind not in ("rr", "cp") and count > most:
         raise DataError(
             f"{structure} takes at most {most} occasions, {has}. Group the times into occasions, "
             "or use rr or cp, which take continuous times."
@@ -172,9 +175,9 @@ def _schedule(structure: Structure, fitted: Column, listed: Column) -> Schedule 
     times = times[(times >= knots[0]) & (times <= knots[-1])]
     if times.size == knots.size:
         return None
-    if times.size > MOST_OCCASIONS[structure.kind]:
+    if times.size > _MOST_OCCASIONS:
         raise DataError(
-            f"{structure} takes at most {MOST_OCCASIONS[structure.kind]} occasions, but "
+            f"{structure} takes at most {_MOST_OCCASIONS} occasions, but "
             f"{structure.time!r} has {times.size} with those that have no record. Group the times "
             "into occasions, or use rr or cp, which take continuous times."
         )
@@ -191,7 +194,7 @@ def time_axis(
     """
     column, kind = _as_times(frame.columns[structure.time]), structure.kind
     if isinstance(column, Labels):
-        if kind in ("rr", "cp") or not (is_ordered or kind == "us"):
+        if kind in ("rr", "cp") or not (is_ordered or structure.is_over_levels):
             other = (
                 ""
                 if kind in ("rr", "cp")

@@ -222,9 +222,9 @@ class Posterior:
         term = self.problem.design.terms[position]
         covariance = term.covariance
         theta = self._theta(position)
-        assert term.axis is not None
+        assert term.reported_axis is not None
         if not isinstance(covariance, ContinuousCovariance):
-            z = term.axis.design(times) @ covariance.whiten
+            z = term.reported_axis.design(times) @ covariance.whiten
             unexplained = np.zeros(prior.shape)
         elif position in self.problem.absorbed:
             likelihood = self.problem.likelihood

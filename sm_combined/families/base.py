@@ -105,6 +105,7 @@ class Family(ABC, Generic[R]):
     definitions: ClassVar[tuple[str, ...]] = ("observed", "narrow", "latent", "combined")
     mixing: ClassVar[str] = "Gamma"  # the distribution of the overdispersion effect
     is_time: ClassVar[bool] = False  # a larger predictor is then a smaller outcome
+    has_trials: ClassVar[bool] = False  # the response's parts then add up to them
     is_discrete: ClassVar[bool] = False
     #: What rows with a `Response.drift` of -1 have in common, for the message on separation.
     quiet_rows: ClassVar[str] = "only the lowest outcome"

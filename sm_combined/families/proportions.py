@@ -150,6 +150,7 @@ class Binomial(Family[Proportions]):
     link: str = "logit"
 
     name = "Binomial"
+    has_trials = True
     options = ("link",)
     is_discrete = True
     quiet_rows = "no successes"

@@ -49,8 +49,8 @@ class Curves:
             positions = np.arange(self.times.size)
             pairs = covariance.between(self.times, positions[:, None], positions)
             return pairs.whitened(theta), pairs.derivatives(theta)
-        assert self.term.axis is not None
-        z = self.term.axis.design(self.times) @ covariance.whiten
+        assert self.term.reported_axis is not None
+        z = self.term.reported_axis.design(self.times) @ covariance.whiten
         return z @ covariance.whitened(theta) @ z.T, z @ covariance.derivatives(theta) @ z.T
 
     @property
@@ -91,8 +91,10 @@ class Curves:
             return r + sides * reach
         with np.errstate(all="ignore"):
             limits = np.tanh(np.arctanh(r) + sides * reach / (1 - r**2))
+        axis = self.term.reported_axis
+        assert axis is not None
         by_correlation = self.term.covariance.by_correlation()
-        if by_correlation is not None and self.term.is_by_occasion:
+        if by_correlation is not None and not axis.is_continuous:
             differ = self.times[:, None] != self.times
             ends = _profile_limits(self.fit, self.position, by_correlation, alpha)
             limits = np.where(differ, ends[:, None, None], limits)

@@ -43,7 +43,7 @@ class Trajectory:
     def __init__(self, results: Genetics, position: int, times: Any = None) -> None:
         fit = results._context.fit
         term = fit.design.terms[position]
-        axis = term.axis
+        axis = term.reported_axis
         if axis is None:
             raise NotEstimableError(f"{term.name!r} has no trajectory.")
         self._results = results
@@ -178,7 +178,9 @@ class Trajectory:
         """
         # The ratios of counts, times and proportions need the mean, which may be by occasion only.
         fit = self._results._context.fit
-        is_continuous = all(term.axis.is_continuous for term in fit.design.terms if term.axis)
+        is_continuous = all(
+            axis.is_continuous for term in fit.design.terms if (axis := term.reported_axis)
+        )
         fine = self._for_plot() if is_continuous and fit.family.is_linear else self
         table = fine.heritability(design, **options)
         title = f"{self.term}, {self.structure}"
@@ -232,13 +234,14 @@ class Trajectory:
 def trajectory_position(fit: Fit, name: str | None) -> int:
     """The position of the trajectory with this name or grouping, or of the obvious one."""
     terms = fit.design.terms
-    found = [t for t, term in enumerate(terms) if term.axis]
+    axes = {t: axis for t, term in enumerate(terms) if (axis := term.reported_axis)}
+    found = list(axes)
     if name is not None:
-        of_grouping = [
-            t for t, term in enumerate(terms) if term.axis and term.axis.structure.grouping == name
-        ]
-        found = of_grouping or [t for t in found if t == term_position(fit, name, "trajectory")]
+        of_grouping = [t for t, axis in axes.items() if axis.structure.grouping == name]
+        found = [t for t in of_grouping if terms[t].axis] or of_grouping
+        found = found or [t for t in axes if t == term_position(fit, name, "trajectory")]
     elif len(found) > 1:
+        found = [t for t in found if terms[t].axis] or found
         found = [t for t in found if terms[t].relationship] or found
     if not found:
         raise NotEstimableError(

@@ -45,6 +45,8 @@ def build_model(name: str, inputs: dict[str, Any]) -> CombinedModel:
 def describe_model(model: CombinedModel, fit: Fit | None) -> dict[str, Any]:
     """A model, with the fit that it is bound to if there is one."""
     names = [name for name, cls in _CLASSES.items() if cls._family_type is model._family_type]
+    if not names:
+        raise TypeError(f"{type(model).__name__} cannot be saved: its family is not the package's.")
     return {
         "class": names[0],
         "inputs": model._inputs,
@@ -84,9 +86,7 @@ def describe_quasi_model(model: QuasiGLM) -> dict[str, Any]:
 
 def rebuild_quasi_model(saved: Mapping[str, Any]) -> QuasiGLM:
     """The inverse of `describe_quasi_model`."""
-    model = QuasiGLM.__new__(QuasiGLM)
-    model.__setstate__(_checked_model(saved))
-    return model
+    return QuasiGLM._of(_checked_model(saved))
 
 
 def describe_quasi_results(results: QuasiResults) -> dict[str, Any]:
