@@ -37,9 +37,10 @@ def test_public_names_are_documented_and_their_examples_hold(name):
 
 def test_imports_point_down_the_code_map():
     layers = re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/code.md").read_text("utf-8"), re.MULTILINE)
-    for path in Path(sm_combined.__file__).parent.glob("*/*.py"):
-        shared = {module.stem for module in path.parent.parent.glob("*.py")}
-        allowed = {*layers[layers.index(path.parent.name) :], *shared}
+    for path in Path(sm_combined.__file__).parent.glob("*/**/*.py"):
+        package = Path(sm_combined.__file__).parent
+        shared = {module.stem for module in package.glob("*.py")}
+        allowed = {*layers[layers.index(path.relative_to(package).parts[0]) :], *shared}
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("sm_combined."):
                 assert node.module.split(".")[1] in allowed, f"{path} imports {node.module}"

@@ -129,6 +129,8 @@ def _profile_limits(fit: Fit, position: int, by_correlation: Covariance, alpha: 
     terms = list(fit.design.terms)
     terms[position] = replace(span.term, structure=lambda columns, sizes: by_correlation)
     problem = Problem.of(fit.family, replace(fit.design, terms=tuple(terms))).under(fit.request)
+    if fit.problem.expansion is not None:
+        problem = problem.linearised(fit.problem.expansion)
     start = fit.point.copy()
     start[span.at] = by_correlation.approximate(matrix)
     start = off_the_boundary(problem, start)

@@ -61,13 +61,13 @@ def inverse_roots(hessian: Floats, factor: Floats) -> Floats:
         for i in range(size):
             for j in range(size):
                 total = 0.0
-                for m in range(j, size):
+                for m in range(size):
                     total += hessian[i, m, g] * factor[m, j]
                 half[i, j] = total
         for j in range(size):
             for i in range(j + 1):
                 total = 1.0 if i == j else 0.0
-                for m in range(i, size):
+                for m in range(size):
                     total -= factor[m, i] * half[m, j]
                 for m in range(i):
                     total -= upper[m, i] * upper[m, j]
@@ -111,7 +111,7 @@ def advance_modes(
         for i in range(size):
             joint -= 0.5 * modes[i, g] ** 2
             gradient[i] = -modes[i, g]
-            for m in range(i, size):
+            for m in range(size):
                 gradient[i] += factor[m, i] * data_gradient[m, g]
         decrement = 0.0
         for j in range(size):
@@ -128,13 +128,14 @@ def advance_modes(
                 modes[i, g] -= steps[i, g]
             continue
         best[g] = joint
-        longest = 0.0
         for i in range(size):
             steps[i, g] = 0.0
             for j in range(i, size):
                 steps[i, g] += roots[i, j, g] * scaled[j]
+        longest = 0.0
+        for i in range(size):
             change = 0.0
-            for j in range(i + 1):
+            for j in range(size):
                 change += factor[i, j] * steps[j, g]
             longest = max(longest, abs(change))
         for i in range(size):

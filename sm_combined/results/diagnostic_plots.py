@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import special
 
 from sm_combined.arrays import Floats, Ints
-from sm_combined.design.columns import Labels, as_labels
+from sm_combined.design.columns import Labels, as_fitted_labels, as_labels
 from sm_combined.design.design import Design
 from sm_combined.design.frame import column_of, per_row
 from sm_combined.errors import NotEstimableError
@@ -88,7 +88,7 @@ def _read_by(design: Design, by: Any) -> tuple[str, Labels]:
     for term in design.terms:
         if term.name == by:
             return by, Labels(term.codes, term.levels)[:]
-    return by, as_labels(column_of(design.encoder.fitted_table(), by))
+    return by, as_fitted_labels(column_of(design.encoder.fitted_table(), by))
 
 
 def _rows_of_curves(design: Design, by: Any) -> dict[str, Ints]:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from sm_combined.arrays import Floats, Ints
-from sm_combined.design.columns import as_labels
+from sm_combined.design.columns import as_fitted_labels
 from sm_combined.design.conditions import implied_by, unordered_factors
 from sm_combined.design.design import Design, NewData
 from sm_combined.design.formula_rows import FormulaEncoder
@@ -42,7 +42,7 @@ def _require_levels_named(fit: Fit, position: int, at: Any) -> None:
     named = set() if at is None else set(as_frame(at).columns)
     factors = [name for name in unordered_factors(fit.design, position) if name not in named]
     if factors and not has_own_effects(term):
-        levels = as_labels(fit.design.encoder.fitted_table()[factors[0]]).levels
+        levels = as_fitted_labels(fit.design.encoder.fitted_table()[factors[0]]).levels
         example = {factors[0]: plain_label(levels[0])}
         raise ValueError(
             f"Each level of {term.name!r} has an effect for each {factors[0]!r}, and those may be "

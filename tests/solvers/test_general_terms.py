@@ -161,8 +161,8 @@ def test_an_integrated_likelihood_has_the_right_value_and_gradient(field, method
         wanted = approx_fprime(point, lambda at: problem.values(at, 1).modes, 1e-5, centered=True)
         assert_allclose(state.evaluation.d_modes[-1], wanted[:, -1], atol=1e-6)
     else:
-        value, error = oracle.importance_sampling(*arguments, draws=40_000)
-        assert abs(state.value - value) < 0.05 + 3 * error  # propagation is an approximation
+        value = oracle.importance_sampling(*arguments, draws=40_000)[0]
+        assert abs(state.value - value) < abs(oracle.dense_laplace(*arguments) - value) / 2
 
 
 def test_a_correlation_among_levels_is_estimated_and_used(field):
@@ -195,7 +195,7 @@ def test_the_adjusted_likelihood_is_stationary_at_its_estimate(field):
         "count ~ x + (1|plot)", field, overdispersion=False, relationships={"plot": AlongARow()}
     )
     fit = model.fit("laplace", reml=True)._fit
-    values = [fit.problem.state(fit.point + [0, 0, 0, h], 1).value for h in (-0.01, 0.01)]
+    values = [fit.problem.state(fit.point + h * np.eye(4)[-1], 1).value for h in (-0.01, 0.01)]
     plain = model.fit("laplace", reml=False)._fit
     assert abs(fit.point[-1] - plain.point[-1]) > 0.05
     assert_allclose((values[1] - values[0]) / 0.02, 0, atol=2e-3)
