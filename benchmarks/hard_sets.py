@@ -1,6 +1,6 @@
 """Fit small, awkward synthetic data sets, and check each fit by brute force.
 
-    python benchmarks/hard_sets.py [--sets 240] [--first 0] [--starts 4]
+    PYTHONPATH=tests python benchmarks/hard_sets.py [--sets 240] [--first 0] [--starts 4]
 
 A fit passes if its log-likelihood is the integral's to 1e-4, its standard errors are those of a
 numerical Hessian to 2%, and no search from other starts gets more than 1e-3 higher. One that says

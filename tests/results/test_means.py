@@ -21,7 +21,7 @@ from sm_combined import (
 )
 from sm_combined.inference.multiplicity import adjusted, letters
 
-R = json.loads((Path(__file__).parent / "results" / "emmeans.json").read_text())
+R = json.loads((Path(__file__).parent / "emmeans.json").read_text())
 R = {name: np.array(table) for name, table in R.items()}
 FIXED = "reg + C(nutrient) * status + amd * x"
 AS_IN_R = ["estimate", "se", "df", "lower", "upper", "t", "p"]

@@ -21,7 +21,7 @@ from sm_combined.saved.plain import pack, unpack
 # Format 1 names NumPy 1's modules, which NumPy 2 keeps for pickles.
 pytestmark = pytest.mark.filterwarnings("ignore:numpy.core:DeprecationWarning")
 
-SAVED = Path(__file__).parent / "saved"
+SAVED = Path(__file__).parent
 EXPECTED = {
     folder: json.loads((SAVED / folder / "expected.json").read_text("utf-8"))
     for folder in ("format_1", "format_2")

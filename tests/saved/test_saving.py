@@ -89,7 +89,7 @@ def test_a_saved_fit_is_plain_data_and_opens_in_a_new_process(counts, engine, tm
 @written_under_numpy_2
 def test_a_file_of_format_1_opens():
     # Never regenerate this file: it stands for those that users have saved.
-    res = CombinedResults.load(Path(__file__).parent / "saved" / "format_1.pickle")
+    res = CombinedResults.load(Path(__file__).parent / "format_1.pickle")
     fresh = WeibullGammaNormal(res.model.formula, datasets.load_kidney())
     fresh = fresh.fit(reml=False, df="subjects")
     assert_allclose(res.params, fresh.params, rtol=1e-5)
@@ -123,7 +123,7 @@ def fits_with_options():
 @written_under_numpy_2
 def test_files_of_format_1_with_options_trajectories_and_groups_open():
     # Never regenerate this file either.
-    saved = (Path(__file__).parent / "saved" / "format_1_options.pickle").read_bytes()
+    saved = (Path(__file__).parent / "format_1_options.pickle").read_bytes()
     words = {arg for _, arg, _ in pickletools.genops(saved) if isinstance(arg, str)}
     assert all(
         word.endswith(".storage") for word in words if word.startswith(("sm_comb", "pandas"))
