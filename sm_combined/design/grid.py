@@ -137,7 +137,7 @@ class Grid:
 
     @property
     def index(self) -> pd.Index:
-        """The cells."""
+        """The labels of the cells."""
         levels = [list(map(plain_label, self._values[name].index)) for name in self.wanted]
         if len(levels) > 1:
             return pd.MultiIndex.from_product(levels, names=self.wanted)
@@ -161,7 +161,7 @@ class Grid:
             if len(axes) == 1 and axes[0] in self._axes.made:  # perhaps under another spelling
                 columns[variable.name] = columns[axes[0]]
         table = pd.DataFrame(columns, index=range(sum(sizes)))
-        submodels = tuple(self._design.submodels) * with_variances
+        submodels = tuple(self._design.submodels) if with_variances else ()
         return self._design.rows(
             NewData(table, with_offset=False, submodels=submodels, with_random=with_variances)
         )
@@ -173,17 +173,19 @@ class Grid:
         return weights
 
     def weights(self) -> Floats:
-        """Each cell's weight on each coefficient.
+        """Each cell's weight on each coefficient, of shape (cells, coefficients).
 
         Terms are averaged one at a time, so the whole grid of many factors is never formed.
         """
-        design, products = self._design, []
+        design = self._design
+        products = []
         for term in design.fixed_terms:
             variables = self._encoder.fixed.term_variables.get(term, ())
             used = {name for variable in variables for name in self._axes_of[variable]}
             own = [name for name in self.wanted if name in used]
             products.append((own, sorted(used - set(own))))
-        exog, start = self._rows([[*own, *rest] for own, rest in products], False).exog, 0
+        exog = self._rows([[*own, *rest] for own, rest in products], False).exog
+        start = 0
         weights = np.empty((*self._shape(self.wanted), exog.shape[1]))
         for columns, (own, rest) in zip(design.fixed_terms.values(), products, strict=True):
             shape = [self._values[name].size if name in own else 1 for name in self.wanted]
@@ -198,5 +200,6 @@ class Grid:
     def rows(self, weights: Floats) -> tuple[Rows, Floats]:
         """For each cell, a row for each level that variances depend on, and their shares."""
         rest = [name for name in dict.fromkeys(self._in_variances) if name not in self.wanted]
-        rows, shares = self._rows([[*self.wanted, *rest]], True), self._weights(rest)
+        rows = self._rows([[*self.wanted, *rest]], True)
+        shares = self._weights(rest)
         return replace(rows, exog=weights.repeat(shares.size, axis=0)), shares

@@ -27,12 +27,16 @@ from sm_combined.design.variables import Variable, as_matrix
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.linalg.whitening import invert_triangular
 
+# A sum-coded column is outside the span of the design if it keeps this share of its length.
+_OUTSIDE_SHARE = 1e-5
+
 
 def factor_coding(design: Design, term: str) -> tuple[list[Any], Floats]:
     """The levels of a factor's main effect, and the term's columns at each."""
     if term not in design.fixed_terms:
         raise ValueError(f"There is no term {term!r}. The model has {listing(design.fixed_terms)}.")
-    table, names = design.encoder.fitted_table(), design.encoder.variables(term)
+    table = design.encoder.fitted_table()
+    names = design.encoder.variables(term)
     columns = design.exog[:, design.fixed_terms[term]]
     if isinstance(design.encoder, FormulaEncoder):
         variables = design.encoder.fixed.term_variables.get(term, ())
@@ -47,6 +51,7 @@ def factor_coding(design: Design, term: str) -> tuple[list[Any], Floats]:
 
 
 def _row_products(left: Floats, right: Floats) -> Floats:
+    """The Kronecker product of each row of ``left`` with the same row of ``right``."""
     return (left[:, :, None] * right[:, None]).reshape(len(left), -1)
 
 
@@ -78,7 +83,8 @@ def _sum_coded(design: Design, encoder: FormulaEncoder) -> dict[str, Floats]:
 
 def _main_effect(design: Design, at: slice) -> Floats:
     """The hypothesis of a term in no interaction, which needs no other coding."""
-    rows, columns = np.eye(len(design.exog_names))[at], design.exog[:, at]
+    rows = np.eye(len(design.exog_names))[at]
+    columns = design.exog[:, at]
     if len(rows) == 1:
         return rows
     distinct = distinct_rows(columns, most=len(rows) + 1)
@@ -90,7 +96,8 @@ def _main_effect(design: Design, at: slice) -> Floats:
 
 def type3_hypotheses(design: Design) -> dict[str, Floats]:
     """For each term, the combinations of the coefficients that are zero if it has no effect."""
-    encoder, width = design.encoder, len(design.exog_names)
+    encoder = design.encoder
+    width = len(design.exog_names)
     names = [name for name in design.fixed_terms if name not in ("Intercept", "const")]
     if not names:
         return {}
@@ -103,8 +110,11 @@ def type3_hypotheses(design: Design) -> dict[str, Floats]:
     coded = np.hstack([*blocks.values(), np.empty((len(design.index), 0))])
     basis = design.exog @ invert_triangular(design.exog_factor)
     mapping = basis.T @ coded / len(coded)
-    left = np.linalg.norm(coded - basis @ mapping, axis=0)
-    if coded.shape[1] != width or (left > 1e-5 * np.linalg.norm(coded, axis=0)).any():
+    residual_lengths = np.linalg.norm(coded - basis @ mapping, axis=0)
+    if (
+        coded.shape[1] != width
+        or (residual_lengths > _OUTSIDE_SHARE * np.linalg.norm(coded, axis=0)).any()
+    ):
         raise NotEstimableError(
             "These terms have no Type III hypotheses, because a factor is coded with fewer "
             "contrasts than it has levels. Use wald_test_terms() or contrast()."

@@ -19,6 +19,13 @@ from sm_combined.errors import listing
 from sm_combined.labels import plain_label
 
 _NEGLIGIBLE = 1e-6  # on the scale of orthonormal columns
+_CHUNK_ROWS = 8192  # rows that are copied at a time, to bound the memory
+# The logistic regression that rules separation out. If it fails, the linear programme decides.
+_MOST_LOGISTIC_STEPS = 15
+_SINGULAR_INFORMATION = 1e-6
+_CONVERGED_STEP = 0.01  # in the predictor
+# It is first tried on a sample of about this many rows for each direction.
+_SAMPLE_ROWS = 200
 
 
 @dataclass(frozen=True)
@@ -38,23 +45,28 @@ class Separation:
 def _null_space(design: Design, whiten: Floats, rows: Bools) -> tuple[Floats, int]:
     """An orthogonal basis, and how many of its last columns leave these rows unmoved."""
     gram = np.zeros(whiten.shape)
-    for start in range(0, rows.size, 8192):
-        chunk = design.exog[start : start + 8192][rows[start : start + 8192]] @ whiten
+    for start in range(0, rows.size, _CHUNK_ROWS):
+        at = slice(start, start + _CHUNK_ROWS)
+        chunk = design.exog[at][rows[at]] @ whiten
         gram += chunk.T @ chunk
     values, vectors = np.linalg.eigh(gram)
     return vectors[:, ::-1], int((values < _NEGLIGIBLE**2 * rows.size).sum())
 
 
-def _is_mixed(moves: Floats) -> bool:
-    """Whether every direction takes some row the wrong way: logistic regression then converges."""
-    point = np.zeros(moves.shape[1])
-    for _ in range(15):
-        wrong = special.expit(-moves @ point)
-        information = moves.T * (wrong * (1 - wrong)) @ moves
-        if np.linalg.eigvalsh(information)[0] < 1e-6:
+def _has_overlap(margins: Floats) -> bool:
+    """Whether every direction takes some row the wrong way: logistic regression then converges.
+
+    ``margins``, of shape (rows, directions), is the change in each row's predictor along each
+    direction, signed so that a positive one raises the row's likelihood.
+    """
+    point = np.zeros(margins.shape[1])
+    for _ in range(_MOST_LOGISTIC_STEPS):
+        wrong = special.expit(-margins @ point)
+        information = margins.T * (wrong * (1 - wrong)) @ margins
+        if np.linalg.eigvalsh(information)[0] < _SINGULAR_INFORMATION:
             return False
-        step = np.linalg.solve(information, wrong @ moves)
-        if abs(moves @ step).max() < 0.01:
+        step = np.linalg.solve(information, wrong @ margins)
+        if abs(margins @ step).max() < _CONVERGED_STEP:
             return True
         point += step
     return False
@@ -69,12 +81,14 @@ def find_separation(design: Design, whiten: Floats) -> Separation | None:
     if count == 0:
         return None
     directions = basis[:, -count:]
-    moves = drift[:, None] * (design.exog @ (whiten @ directions))
-    if _is_mixed(moves[:: 1 + len(moves) // (200 * count)]) or _is_mixed(moves):
+    margins = drift[:, None] * (design.exog @ (whiten @ directions))
+    stride = 1 + len(margins) // (_SAMPLE_ROWS * count)
+    if _has_overlap(margins[::stride]) or _has_overlap(margins):
         return None
-    moves[abs(moves) < _NEGLIGIBLE] = 0
-    distinct, position = np.unique(moves.round(9), axis=0, return_inverse=True)
-    # Maximise the sum of gains, each at most 1 and at most its row's move.
+    margins[abs(margins) < _NEGLIGIBLE] = 0
+    distinct, position = np.unique(margins.round(9), axis=0, return_inverse=True)
+    # Maximise the sum of gains, each at most 1 and at most its row's margin. At the optimum
+    # a gain is 1 for a separated row, and 0 for any other.
     solution = optimize.linprog(
         np.r_[np.zeros(count), -np.ones(len(distinct))],
         A_ub=sparse.hstack([sparse.csr_array(-distinct), sparse.eye_array(len(distinct))]),
@@ -84,22 +98,28 @@ def find_separation(design: Design, whiten: Floats) -> Separation | None:
     if solution is None or not (solution[count:] > 0.5).any():
         return None
     rows = (solution[count:] > 0.5)[position.ravel()]
-    rotation, free = _null_space(design, whiten, ~rows)
-    return Separation(rows, rotation, free, directions @ solution[:count]) if free else None
+    rotation, n_infinite = _null_space(design, whiten, ~rows)
+    return (
+        Separation(rows, rotation, n_infinite, directions @ solution[:count])
+        if n_infinite
+        else None
+    )
 
 
 def name_cells(design: Design, rows: Bools) -> str:
     """The levels, or pairs or triples of levels, that lie wholly within these rows."""
-    cells, left = [], rows.copy()
+    cells = []
+    unnamed = rows.copy()
     for size in (1, 2, 3):
         for names in combinations(design.factors, size):
             factors = [design.factors[name] for name in names]
             shape = [len(factor.levels) for factor in factors]
             codes = np.ravel_multi_index([factor.codes for factor in factors], shape)
-            found = np.setdiff1d(codes[left], codes[~rows])
-            left &= ~np.isin(codes, found)
+            found = np.setdiff1d(codes[unnamed], codes[~rows])
+            unnamed &= ~np.isin(codes, found)
             for cell in zip(*np.unravel_index(found, shape), strict=True):
                 levels = (plain_label(f.levels[i]) for f, i in zip(factors, cell, strict=True))
                 cells.append(", ".join(f"{n} = {v}" for n, v in zip(names, levels, strict=True)))
     where = name_rows(design.index, rows)
-    return f"the cell{'s' * (len(cells) > 1)} {listing(cells)} ({where})" if cells else where
+    noun = "cells" if len(cells) > 1 else "cell"
+    return f"the {noun} {listing(cells)} ({where})" if cells else where

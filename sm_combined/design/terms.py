@@ -22,6 +22,9 @@ from sm_combined.labels import match_labels, plain_label
 from sm_combined.linalg.whitening import first_dependence, triangular_factor
 from sm_combined.memory import require_memory
 
+# The weight of the overall mean in the mean at a knot, which keeps that defined without rows.
+_OVERALL_WEIGHT = 1e-12
+
 
 def cross(factors: Sequence[Labels]) -> Labels:
     """The combinations that occur, labelled ``a:b``. One factor keeps its own labels."""
@@ -32,9 +35,11 @@ def cross(factors: Sequence[Labels]) -> Labels:
     def texts(factor: Labels) -> list[str]:
         return [str(plain_label(level)).replace(":", "\\:") for level in factor.levels]
 
-    codes, names = first.codes, texts(first)
+    codes = first.codes
+    names = texts(first)
     for factor in others:
-        count, ends = len(factor.levels), texts(factor)
+        count = len(factor.levels)
+        ends = texts(factor)
         codes, found = pd.factorize(codes * count + factor.codes, sort=True)
         names = [f"{names[i // count]}:{ends[i % count]}" for i in found.tolist()]
     return Labels(codes, names)
@@ -92,7 +97,8 @@ def random_term(
     **fields: Any,
 ) -> RandomTerm:
     """A checked term. With a relationship, its levels are all the individuals in that."""
-    codes, levels = labels.codes, labels.levels
+    codes = labels.codes
+    levels = labels.levels
     if relationship is not None:
         positions = match_labels(levels, relationship.labels)
         if (positions < 0).any():
@@ -101,7 +107,8 @@ def random_term(
                 f"Column {name!r} has records of {lacking}, which the {relationship.kind} lacks. "
                 f"It has {listing(relationship.labels)}. Add them, or remove their records."
             )
-        codes, levels = positions[codes], relationship.labels
+        codes = positions[codes]
+        levels = relationship.labels
         relationship = None if relationship.is_identity else relationship
     term = RandomTerm(name, codes, levels, design, effects, block_sizes, relationship, **fields)
     term.check()
@@ -136,7 +143,7 @@ class Slot(NamedTuple):
     A row that has no level in the slot, such as a calf of an unknown dam, has weights of zero.
     """
 
-    codes: Ints
+    codes: Ints  # (rows,)
     design: Floats  # (rows, effects)
 
 
@@ -149,9 +156,9 @@ class RandomTerm:
     """
 
     name: str
-    codes: Ints
+    codes: Ints  # (rows,): each row's position in levels
     levels: list[Any]
-    design: Floats
+    design: Floats  # (rows, effects)
     effects: tuple[str, ...]
     block_sizes: tuple[int, ...]  # effects are correlated within a block only
     relationship: Relationship | None
@@ -194,7 +201,7 @@ class RandomTerm:
         """Which effects each level does not have, as (levels, effects).
 
         An effect whose column is an indicator of some levels belongs to those alone, as that of
-        ``(0 + new|entry)`` does to the new theta of an augmented trial.
+        ``(0 + new|entry)`` does to the new entries of an augmented trial.
         """
         lacking = np.zeros((len(self.levels), len(self.effects)), bool)
         for effect, column in enumerate(self.design.T):
@@ -238,7 +245,8 @@ class RandomTerm:
     def by_knot(self, squares: Floats) -> Floats:
         """A positive mean of these squares at each knot."""
         overall = squares.mean()
-        return (squares @ self.design + 1e-12 * overall) / (self.design.sum(axis=0) + 1e-12)
+        totals = squares @ self.design + _OVERALL_WEIGHT * overall
+        return totals / (self.design.sum(axis=0) + _OVERALL_WEIGHT)
 
     @property
     def own_kinship(self) -> Floats:
@@ -259,7 +267,7 @@ class RandomTerm:
 
     @cached_property
     def mean_diagonal(self) -> float:
-        """Of the relationship matrix, over the records: one plus their mean inbreeding."""
+        """The relationship matrix's mean diagonal over the records: one plus mean inbreeding."""
         return float(self.relationship.diagonal[self.codes].mean()) if self.relationship else 1.0
 
     @cached_property
@@ -315,7 +323,7 @@ class RandomTerm:
 
     @property
     def level_parameters(self) -> ParameterBlock:
-        """Those of the covariance among its levels, of which most terms have none."""
+        """The parameters of the covariance among its levels, of which most terms have none."""
         return self.relationship.parameters if self.relationship else Relationship.parameters
 
     @cached_property

@@ -76,14 +76,14 @@ class TimeAxis:
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        """Of the effects."""
+        """The names of the effects."""
         if self.structure.kind == "rr":
             degrees = range(1, self.structure.degree + 1)
             return ("Intercept", *(f"P{degree}({self.column})" for degree in degrees))
         return tuple(f"{self.column}[{label_key(label)}]" for label in self.labels)
 
     def process(self) -> Process | None:
-        """None where the effects have an unstructured covariance."""
+        """The covariance among the effects; None where that is unstructured."""
         structure = self.structure
         if structure.kind == "ar1":
             later = self.names[1:] if structure.heterogeneous else ()
@@ -97,7 +97,8 @@ class TimeAxis:
     def times(self, column: Column, index: pd.Index) -> Floats:
         """A number for each row, which must be a time at which the structure is defined."""
         if isinstance(column, Labels):
-            shown, at = column.values(), column.positions_in(self.labels)
+            shown = column.values()
+            at = column.positions_in(self.labels)
             times = np.where(at < 0, np.nan, self.knots[at])
         else:
             shown = times = _rounded(column)
@@ -105,9 +106,11 @@ class TimeAxis:
             is_positive = not self.structure.stationary
             bad = ~np.isfinite(times) | (is_positive & (times <= 0))
             need = "finite times"
-            need = "positive times, to transform them: move the origin" if is_positive else need
+            if is_positive:
+                need = "positive times, to transform them: move the origin"
         else:
-            bad, need = ~np.isin(times, self.knots), f"one of its occasions, {listing(self.labels)}"
+            bad = ~np.isin(times, self.knots)
+            need = f"one of its occasions, {listing(self.labels)}"
         if bad.any():
             raise DataError(
                 f"Column {self.column!r} has {name_rows(index, bad, shown)}, but "
@@ -116,7 +119,10 @@ class TimeAxis:
         return times
 
     def design(self, times: Floats) -> Floats:
-        """Legendre polynomials, or else weights on the knots, which at a knot are indicators."""
+        """Legendre polynomials, or else weights on the knots, which at a knot are indicators.
+
+        ``times`` has the shape (rows,), and the result the shape (rows, effects).
+        """
         knots = self.knots
         if self.structure.kind == "rr":
             return np.ascontiguousarray(
@@ -124,8 +130,10 @@ class TimeAxis:
             )
         before = (np.searchsorted(knots, times) - 1).clip(0, knots.size - 2)
         share = (times - knots[before]) / np.diff(knots)[before]
-        design, rows = np.zeros((times.size, knots.size)), np.arange(times.size)
-        design[rows, before], design[rows, before + 1] = 1 - share, share
+        design = np.zeros((times.size, knots.size))
+        rows = np.arange(times.size)
+        design[rows, before] = 1 - share
+        design[rows, before + 1] = share
         return design
 
     def matrix(self, frame: Frame) -> Floats:
@@ -192,7 +200,8 @@ def time_axis(
     ``listed`` is the column of times before incomplete rows were dropped. ``is_ordered`` says that
     labels come in the user's own order.
     """
-    column, kind = _as_times(frame.columns[structure.time]), structure.kind
+    column = _as_times(frame.columns[structure.time])
+    kind = structure.kind
     if isinstance(column, Labels):
         if kind in ("rr", "cp") or not (is_ordered or structure.is_over_levels):
             other = (

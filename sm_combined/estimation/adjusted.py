@@ -1,4 +1,8 @@
-"""Estimating variances and shapes from the adjusted likelihood."""
+"""Estimating variances and shapes from the adjusted likelihood.
+
+Cox and Reid's adjustment is the counterpart of REML for outcomes that are not normal. The "plain"
+likelihood is the one without it.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,7 @@ from sm_combined.estimation.start import off_the_boundary
 def _from_plain(
     adjusted: Problem, plain: Optimum, most_steps: int, is_same_engine: bool = True
 ) -> Optimum:
-    """Climb from the plain maximum, or from our own guess if that is far out or missing."""
+    """Maximise from the unadjusted maximum, or from the default start if that fails."""
     if is_usable(adjusted, plain.failure):
         # A variance that vanished under maximum likelihood may not under the adjustment.
         start = off_the_boundary(adjusted, plain.state.point)
@@ -50,17 +54,17 @@ def adjusted_fit(problem: Problem, start: Floats | None, most_steps: int, thorou
     if not thorough:
         optimum = maximise(problem, start, most_steps, thorough=False)
         return replace(Fit.of(problem, optimum), llf=np.nan)
-    plain, first = integrate_and_maximise(
+    plain, plain_optimum = integrate_and_maximise(
         problem.under(replace(request, reml=False)), start, most_steps, height_only=True
     )
     adjusted = plain.under(replace(plain.plan.request, reml=True))
-    optimum = _from_plain(adjusted, first, most_steps)
-    if problem.plan.is_provisional and not is_usable(plain, first.failure):
+    optimum = _from_plain(adjusted, plain_optimum, most_steps)
+    if problem.plan.is_provisional and not is_usable(plain, plain_optimum.failure):
         adjusted, optimum = _checked_by_propagation(adjusted, optimum, most_steps)
     if request.reml is True or is_usable(adjusted, optimum.failure):
-        optimum = replace(optimum, iterations=first.iterations + optimum.iterations)
-        return replace(Fit.of(adjusted, optimum), llf=first.state.value)
+        optimum = replace(optimum, iterations=plain_optimum.iterations + optimum.iterations)
+        return replace(Fit.of(adjusted, optimum), llf=plain_optimum.state.value)
     # Under "auto", too few groups can leave only the plain likelihood a maximum.
-    if is_usable(plain, first.failure):
-        first = maximise(plain, first.state.point, most_steps, thorough=False)
-    return Fit.of(plain, first)
+    if is_usable(plain, plain_optimum.failure):
+        plain_optimum = maximise(plain, plain_optimum.state.point, most_steps, thorough=False)
+    return Fit.of(plain, plain_optimum)

@@ -17,39 +17,62 @@ from sm_combined.families.parameters import Role
 _NOR_THE_REST = "Those did not converge either."
 # A power beyond this describes the rounding of the times, not their spread.
 ROUNDING_POWER = 1e9
+# The power has diverged if it gives its covariate this standard deviation in the predictor.
+_DIVERGED_DEVIATION = 200
+# A coefficient is part of an infinite direction if it has this share of the largest contribution.
+_NEGLIGIBLE_CONTRIBUTION = 1e-6
+# A level's proportion p counts as 0 or 1 if p (1 - p) is below this, which allows for rounding.
+_PURE_VARIANCE = 1e-14
+# A row's zero inflation counts as 1 above the first, and a linked shape as 0 below the second.
+_CERTAIN_INFLATION = 0.999
+_VANISHED_SHAPE = 1e-6
+# At a maximum the Newton decrement is small, the information is positive definite, and the Newton
+# step is short. The last two are in the scaled coordinates of `Quadratic`.
+_MOST_DECREMENT = 1e-6
+_LEAST_CURVATURE = 1e-7
+_LONGEST_NEWTON_STEP = 1e-2
+# A message names the parameters with this share of the largest loading on the flattest direction.
+_NAMED_LOADING = 0.3
 
 
 def _power_runs_away(problem: Problem, power: float) -> bool:
     covariate = problem.family.shape_covariate(problem.design.response)
     if problem.family.ridge is None or covariate is None:
         return False
-    return power >= ROUNDING_POWER or power * covariate.std() > 200
+    return power >= ROUNDING_POWER or power * covariate.std() > _DIVERGED_DEVIATION
 
 
 def _name_limit(problem: Problem, state: State) -> str:
     """Which effect has taken all the variation from a family whose power has run away."""
     ridge = problem.family.ridge
     assert ridge is not None
-    k = np.max(problem.coordinates.shape_value(state.point, Role.OVERDISPERSION))
-    normal = state.point[problem.coordinates.random]
-    return ridge.at_the_end if k > 4 and k**2 > normal @ normal else ridge.infinite_power
+    overdispersion = np.max(problem.coordinates.shape_value(state.point, Role.OVERDISPERSION))
+    random_coordinates = state.point[problem.coordinates.random]
+    if overdispersion > 4 and overdispersion**2 > random_coordinates @ random_coordinates:
+        return ridge.at_the_end
+    return ridge.infinite_power
 
 
 def infinite_coefficients(problem: Problem) -> Bools:
-    """The reported parameters that separation leaves without a finite estimate."""
+    """Which parameters separation leaves without a finite estimate, of shape (parameters,)."""
     coordinates = problem.coordinates
     flagged = np.zeros(coordinates.size, bool)
     if problem.separation is not None:
         lengths = np.linalg.norm(problem.design.exog_factor, axis=0)
-        moves = abs(coordinates.whiten[:, ~problem.finite[coordinates.fixed]]) * lengths[:, None]
-        flagged[coordinates.fixed] = (moves > 1e-6 * moves.max(axis=0)).any(axis=1)
+        contributions = (
+            abs(coordinates.whiten[:, ~problem.finite[coordinates.fixed]]) * lengths[:, None]
+        )
+        flagged[coordinates.fixed] = (
+            contributions > _NEGLIGIBLE_CONTRIBUTION * contributions.max(axis=0)
+        ).any(axis=1)
     return flagged
 
 
 def diagnose_separation(problem: Problem) -> str:
     """Name the coefficients and the cells that separation is about."""
     assert problem.separation is not None
-    rows, names = problem.separation.rows, np.array(problem.coordinates.names)
+    rows = problem.separation.rows
+    names = np.array(problem.coordinates.names)
     drifts = set(problem.design.response.drift[rows])
     content = (
         problem.family.quiet_rows if drifts == {-1} else "only outcomes at the ends of the range"
@@ -71,7 +94,11 @@ def _pure_groups(design: Design) -> str | None:
     for term in (term for term in design.terms if term.effects[0] == "Intercept"):
         totals = np.bincount(term.codes, trials)
         means = np.bincount(term.codes, trials * design.response.recorded) / np.maximum(totals, 1)
-        if not term.relationship and totals.max() > 1 and (means * (1 - means) < 1e-14).all():
+        if (
+            not term.relationship
+            and totals.max() > 1
+            and (means * (1 - means) < _PURE_VARIANCE).all()
+        ):
             return (
                 f"There is no finite estimate of the variance of {term.name!r}: no level has both "
                 "successes and failures, so the level decides the outcome, as a major gene would. "
@@ -82,12 +109,14 @@ def _pure_groups(design: Design) -> str | None:
 
 def _submodel_at_its_end(problem: Problem, state: State) -> str | None:
     """A dispersion or an inflation that runs to an end which its formula cannot reach."""
-    shapes, index = problem.coordinates.shapes(state.point), problem.design.index
+    shapes = problem.coordinates.shapes(state.point)
+    index = problem.design.index
     for symbol, part in problem.coordinates.parts.items():
         if part.submodel is None:
             continue
-        values, what = shapes[symbol], part.shape.argument
-        if part.shape.role is Role.INFLATION and (certain := values > 0.999).any():
+        values = shapes[symbol]
+        what = part.shape.argument
+        if part.shape.role is Role.INFLATION and (certain := values > _CERTAIN_INFLATION).any():
             levels = np.array(part.names)[part.submodel.matrix[certain].any(axis=0)]
             return (
                 f"The inflation tends to 1 in {name_rows(index, certain)}, which have only zeros; "
@@ -96,7 +125,7 @@ def _submodel_at_its_end(problem: Problem, state: State) -> str | None:
         if (
             part.is_linked
             and part.shape.role is not Role.RESIDUAL
-            and (vanishing := values < 1e-6).any()
+            and (vanishing := values < _VANISHED_SHAPE).any()
         ):
             return (
                 f"The {what} tends to 0 in {vanishing.sum()} of {values.size} rows, so its "
@@ -122,17 +151,21 @@ def is_usable(problem: Problem, failure: str | None) -> bool:
 
 
 def _diagnose_finite(problem: Problem, maximum: LocalMaximum, out_of_steps: bool) -> str | None:
+    """Why the coordinates that separation leaves finite are not at a maximum; None if they are."""
     if (pure := _pure_groups(problem.design)) is not None:
         return pure
-    state, names = maximum.state, np.array(problem.coordinates.names)
+    state = maximum.state
+    names = np.array(problem.coordinates.names)
     if state.value == -np.inf:
         return "The log-likelihood cannot be evaluated at the starting values."
     if not maximum.free.any():
         return None
     model = Quadratic(problem, state, maximum.free)
-    stationary = model.decrement < 1e-6 + problem.rounding_error
-    # Towards an optimum at infinity the slope dies away too, but the Newton step does not.
-    settled = model.curvatures[0] > 1e-7 and abs(model.newton).max() < 1e-2
+    stationary = model.decrement < _MOST_DECREMENT + problem.rounding_error
+    # Towards an optimum at infinity the gradient dies away too, but the Newton step does not.
+    settled = (
+        model.curvatures[0] > _LEAST_CURVATURE and abs(model.newton).max() < _LONGEST_NEWTON_STEP
+    )
     power = problem.coordinates.power(state.point)
     if stationary and settled and not maximum.halted and power < ROUNDING_POWER:
         return None
@@ -155,8 +188,8 @@ def _diagnose_finite(problem: Problem, maximum: LocalMaximum, out_of_steps: bool
         )
     advice = ", as with overdispersion=False" if problem.family.overdispersion else ""
     loadings = abs(model.axes[:, 0])
-    loose = listing(names[maximum.free][loadings > 0.3 * loadings.max()])
+    flat = listing(names[maximum.free][loadings > _NAMED_LOADING * loadings.max()])
     return (
-        f"No maximum was found: the likelihood is flat or still rising in {loose}, so the data do "
+        f"No maximum was found: the likelihood is flat or still rising in {flat}, so the data do "
         f"not determine a finite value. Simplify the model{advice}."
     )

@@ -15,23 +15,28 @@ from sm_combined.estimation.search import Optimum, maximise
 from sm_combined.estimation.start import off_the_boundary
 from sm_combined.likelihood.sparse import SparseLikelihood
 
-#: Laplace's estimates stand if no shape or variance would move by more than this share of itself.
+#: Laplace's estimates stand if no shape or variance would change by more than this share of it.
 TOLERATED_SHIFT = 0.02
 
 
-def _would_move(problem: Problem, corrected: Problem, optimum: Optimum) -> bool:
-    """Judge by one Newton step with the corrected gradient and Laplace's curvature."""
-    state, coordinates = optimum.state, problem.coordinates
+def _correction_matters(problem: Problem, corrected: Problem, optimum: Optimum) -> bool:
+    """Whether expectation propagation would change an estimate by more than `TOLERATED_SHIFT`.
+
+    The change is predicted by one Newton step, with the corrected gradient and Laplace's Hessian.
+    """
+    state = optimum.state
+    coordinates = problem.coordinates
     assert isinstance(corrected.likelihood, SparseLikelihood)
     gradient = corrected.likelihood.gradient(state.evaluation.params, state.evaluation)
     if gradient is None:  # so far from normal that Laplace's maximum may be an artefact
         return True
     gradient = gradient * coordinates.squaring_derivatives(state.point)
-    tilted = State(state.point, 1, state.value, gradient, state.hessian, state.evaluation)
-    moved = state.point + Quadratic(problem, tilted, optimum.free).step(1.0)[0]
-    before, after = coordinates.reported(state.point), coordinates.reported(moved)
-    watched = coordinates.is_root | coordinates.is_positive
-    return bool((abs(after - before) > TOLERATED_SHIFT * before)[watched].any())
+    corrected_state = State(state.point, 1, state.value, gradient, state.hessian, state.evaluation)
+    corrected_point = state.point + Quadratic(problem, corrected_state, optimum.free).step(1.0)[0]
+    before = coordinates.reported(state.point)
+    after = coordinates.reported(corrected_point)
+    is_compared = coordinates.is_root | coordinates.is_positive
+    return bool((abs(after - before) > TOLERATED_SHIFT * before)[is_compared].any())
 
 
 def integrate_and_maximise(
@@ -44,7 +49,7 @@ def integrate_and_maximise(
 ) -> tuple[Problem, Optimum]:
     """The optimum, and the problem whose likelihood was used in the end.
 
-    Expectation propagation is dear, so Laplace's method goes first and searches for rival maxima.
+    Expectation propagation is slow, so Laplace's method goes first and searches for other maxima.
     """
     search = partial(maximise, most_steps=most_steps, height_only=height_only)
     plan = problem.plan
@@ -58,7 +63,7 @@ def integrate_and_maximise(
         ridge = problem.family.ridge
         if optimum.iterations >= most_steps or (ridge and optimum.failure == ridge.at_the_end):
             return laplace, optimum
-        if usable and not _would_move(laplace, corrected, optimum):
+        if usable and not _correction_matters(laplace, corrected, optimum):
             return laplace, optimum
     if usable:  # what vanished under Laplace's method may not under the correction
         start = off_the_boundary(problem, optimum.state.point)

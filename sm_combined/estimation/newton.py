@@ -11,50 +11,106 @@ from scipy.linalg import lapack
 from sm_combined.arrays import Bools, Floats
 from sm_combined.estimation.problem import Problem, State
 
-#: Says whether a climb should be given up.
+#: Says whether a search should be given up.
 Halt = Callable[[State], bool]
+
+# Floors that keep a division by a zero eigenvalue finite.
+_LEAST_CURVATURE = 1e-100
+_LEAST_SHIFT = 1e-12
+# A step to the edge of the trust region need only have about the length of its radius.
+_MOST_SHIFT_ITERATIONS = 20
+_LONGEST_STEP = 1.05
+_SHORTEST_STEP = 0.9
+# The region shrinks if a step gains less than the first share of what the quadratic predicts, and
+# may grow if it gains more than the second.
+_POOR_AGREEMENT = 0.25
+_GOOD_AGREEMENT = 0.75
+# A search whose trust region has shrunk to this has stalled.
+_LEAST_RADIUS = 1e-10
+# An eigenvalue of the information below this marks a saddle point, where a search must not stop.
+_SADDLE_CURVATURE = -1e-8
+# Caps the decrement that a relative tolerance refers to, so that a poor start does not loosen it.
+_MOST_REFERENCE_DECREMENT = 100
+# The relative rounding error allowed for in a log-likelihood, which is a sum over rows.
+_RELATIVE_ROUNDING = 1e-14
 
 
 class Quadratic:
-    """The local model of the log-likelihood in the ``free`` coordinates, each over its scale."""
+    """The quadratic approximation to the log-likelihood at a state.
+
+    It covers the ``free`` coordinates, each divided by its scale, and works in the eigenvectors of
+    their information matrix, which is minus the Hessian.
+
+    Attributes
+    ----------
+    curvatures : ndarray of shape (free coordinates,)
+        The eigenvalues of the information, in ascending order.
+    axes : ndarray of shape (free coordinates, free coordinates)
+        Its eigenvectors, as columns.
+    newton : ndarray of shape (free coordinates,)
+        The Newton step along each eigenvector, with the eigenvalues taken as positive.
+    """
 
     def __init__(self, problem: Problem, state: State, free: Bools) -> None:
         self._free = free
         self._scale = scale = problem.coordinates.scale(state.point)[free]
         information = state.hessian[free][:, free] * -np.outer(scale, scale)
-        self.curvatures, self.axes = np.empty(0), information
+        self.curvatures = np.empty(0)
+        self.axes = information
         if scale.size:
             self.curvatures, self.axes, _ = lapack.dsyevd(information)
-        self._slopes = state.gradient[free] * scale @ self.axes
+        self._gradient = state.gradient[free] * scale @ self.axes
         self.is_concave = bool((self.curvatures > 0).all())
-        self.newton = self._slopes / np.maximum(abs(self.curvatures), 1e-100)
+        self.newton = self._gradient / np.maximum(abs(self.curvatures), _LEAST_CURVATURE)
         #: The squared distance to the optimum, in standard errors; twice the gain that is left.
-        self.decrement = float(self._slopes @ self.newton)
+        self.decrement = float(self._gradient @ self.newton)
 
     def step(self, radius: float) -> tuple[Floats, float, float]:
-        """The best step within the radius: in coordinates, its scaled length, its promised gain."""
-        curvatures, slopes, along = self.curvatures, self._slopes, self.newton
-        if not self.is_concave or along @ along > radius**2:
-            lifted = curvatures - min(curvatures[0], 0)
+        """Maximise the quadratic within the trust region.
+
+        Returns
+        -------
+        step : ndarray of shape (coordinates,)
+            Zero in the coordinates that are held.
+        length : float
+            Its length in the scaled coordinates, which are those of ``radius``.
+        predicted_gain : float
+            The increase in the log-likelihood that the quadratic predicts.
+        """
+        curvatures = self.curvatures
+        gradient = self._gradient
+        rotated_step = self.newton
+        if not self.is_concave or rotated_step @ rotated_step > radius**2:
+            nonnegative = curvatures - min(curvatures[0], 0)
             # From below, Newton's method on 1/length rises to the right shift without passing it.
-            shift = max(float((abs(slopes) / radius - lifted).max()), 1e-12)
-            for _ in range(20):
-                along = slopes / (lifted + shift)
-                length = np.sqrt(along @ along)
-                if length < 1.05 * radius:
+            shift = max(float((abs(gradient) / radius - nonnegative).max()), _LEAST_SHIFT)
+            for _ in range(_MOST_SHIFT_ITERATIONS):
+                rotated_step = gradient / (nonnegative + shift)
+                length = np.sqrt(rotated_step @ rotated_step)
+                if length < _LONGEST_STEP * radius:
                     break
-                shift += length**2 / (along**2 / (lifted + shift)).sum() * (length / radius - 1)
-            if curvatures[0] < 0 and length < 0.9 * radius:  # a saddle, with no slope to follow
-                along[0] = np.copysign(np.sqrt(radius**2 - along[1:] @ along[1:]), along[0])
+                shift += (
+                    length**2
+                    / (rotated_step**2 / (nonnegative + shift)).sum()
+                    * (length / radius - 1)
+                )
+            # The "hard case": at a saddle the gradient has no part along the first eigenvector, so
+            # the rest of the radius is spent in that direction.
+            if curvatures[0] < 0 and length < _SHORTEST_STEP * radius:
+                rotated_step[0] = np.copysign(
+                    np.sqrt(radius**2 - rotated_step[1:] @ rotated_step[1:]), rotated_step[0]
+                )
         step = np.zeros(self._free.size)
-        step[self._free] = self._scale * (self.axes @ along)
-        return step, float(np.sqrt(along @ along)), float(along @ (slopes - curvatures * along / 2))
+        step[self._free] = self._scale * (self.axes @ rotated_step)
+        step_length = float(np.sqrt(rotated_step @ rotated_step))
+        predicted_gain = float(rotated_step @ (gradient - curvatures * rotated_step / 2))
+        return step, step_length, predicted_gain
 
     def covariance(self) -> Floats:
         """The inverse information, with zeros for the coordinates that are held."""
-        spread = np.zeros((self._free.size, self._scale.size))
-        spread[self._free] = self._scale[:, None] * self.axes
-        return spread / self.curvatures @ spread.T
+        scaled_axes = np.zeros((self._free.size, self._scale.size))
+        scaled_axes[self._free] = self._scale[:, None] * self.axes
+        return scaled_axes / self.curvatures @ scaled_axes.T
 
 
 @dataclass
@@ -74,31 +130,49 @@ def climb(
     halt: Halt | None = None,
     share: float = 0.0,
 ) -> State:
-    """Go uphill until the decrement is below ``tolerance`` or this ``share`` of its first value."""
+    """Maximise the log-likelihood from ``state``, and return the last state that was accepted.
+
+    Parameters
+    ----------
+    free : ndarray of bool, of shape (coordinates,)
+        The coordinates to optimise. The others are held.
+    tolerance : float
+        The search stops when the Newton decrement is below this.
+    effort : Effort
+        The budget of steps, which is updated in place.
+    halt : callable, optional
+        Is asked after a step that gains whether to give up.
+    share : float
+        The search also stops when the decrement is below this share of its first value.
+    """
     if state.value == -np.inf or not free.any():
         return state
-    radius, model = 1.0, Quadratic(problem, state, free)
-    tolerance = max(tolerance, share * min(model.decrement, 100))
-    noise = problem.rounding_error + 1e-14 * (abs(state.value) + problem.n_rows)
-    while effort.taken < effort.allowed and radius > 1e-10:
-        if model.decrement < tolerance and model.curvatures[0] > -1e-8:
+    radius = 1.0
+    model = Quadratic(problem, state, free)
+    tolerance = max(tolerance, share * min(model.decrement, _MOST_REFERENCE_DECREMENT))
+    rounding = problem.rounding_error + _RELATIVE_ROUNDING * (abs(state.value) + problem.n_rows)
+    while effort.taken < effort.allowed and radius > _LEAST_RADIUS:
+        if model.decrement < tolerance and model.curvatures[0] > _SADDLE_CURVATURE:
             break
-        step, length, promised = model.step(radius)
+        step, length, predicted_gain = model.step(radius)
         effort.taken += 1
         trial = problem.state(state.point + step, state.points, state, state.is_exact)
         gain = trial.value - state.value
-        if promised < 10 * noise:  # the value cannot judge so small a step, but the gradient can
-            following = Quadratic(problem, trial, free)
-            if not (gain > -100 * noise and following.decrement < model.decrement):
+        # The value cannot judge a gain as small as its rounding error, but the gradient can.
+        if predicted_gain < 10 * rounding:
+            trial_model = Quadratic(problem, trial, free)
+            if not (gain > -100 * rounding and trial_model.decrement < model.decrement):
                 break
-            state, model = trial, following
+            state = trial
+            model = trial_model
             continue
-        if gain < 0.25 * promised:
+        if gain < _POOR_AGREEMENT * predicted_gain:
             radius = length / 3
-        elif gain > 0.75 * promised:
+        elif gain > _GOOD_AGREEMENT * predicted_gain:
             radius = max(radius, 2 * length)
         if gain > 0:
-            state, model = trial, Quadratic(problem, trial, free)
+            state = trial
+            model = Quadratic(problem, trial, free)
             if halt is not None and halt(state):
                 break
     return state

@@ -12,6 +12,12 @@ from sm_combined.estimation.fit import Fit
 from sm_combined.families.parameters import Role
 from sm_combined.inference.profile import ProfileSide, parameter_target
 
+# Tolerances of the profile searches, in the signed root of the deviance.
+_LIMIT_TOLERANCE = 1e-4
+_CAUTIOUS_TOLERANCE = 1e-3
+# A profile that ends further than this below the critical value has no finite limit.
+_MOST_SHORTFALL = 0.05
+
 
 def profile_end(fit: Fit, position: int, alpha: float) -> Floats | None:
     """The point where the profile likelihood of a zero variance has fallen to its limit.
@@ -20,10 +26,11 @@ def profile_end(fit: Fit, position: int, alpha: float) -> Floats | None:
     """
     if (position, alpha) not in fit.profile_ends:
         profile = ProfileSide(fit, parameter_target(fit, position), 1)
-        root = -special.ndtri(alpha / 2)
-        profile.value_at(root, 1e-4)
+        critical = -special.ndtri(alpha / 2)
+        profile.value_at(critical, _LIMIT_TOLERANCE)
         last = profile.found[-1]
-        fit.profile_ends[position, alpha] = last.point if last.root > root - 0.05 else None
+        has_limit = last.root > critical - _MOST_SHORTFALL
+        fit.profile_ends[position, alpha] = last.point if has_limit else None
     return fit.profile_ends[position, alpha]
 
 
@@ -31,7 +38,7 @@ def rival_ends(fit: Fit, alpha: float) -> list[Floats]:
     """The `profile_end` of each shape that is at zero.
 
     With one record to an individual, overdispersion and the genetic variance explain the same
-    spread. Standard errors take a zero as known, so these points show how far the other can give.
+    spread. Standard errors take a zero as known, so these points show how far the other can fall.
     """
     zeros = np.flatnonzero(
         fit.coordinates.is_bounded & fit.coordinates.is_squared & (fit.params == 0)
@@ -65,15 +72,15 @@ def cautious_fits(fit: Fit, position: int) -> list[Fit]:
         return fit.cautious_fits[position]
     found = []
     span = fit.coordinates.spans[position]
-    watched = np.zeros(fit.params.size, bool)
-    watched[span.at] = True
+    is_checked = np.zeros(fit.params.size, bool)
+    is_checked[span.at] = True
     if span.term.relationship is not None:  # without a residual, each record would be exact
-        watched |= fit.coordinates.mask(Role.RESIDUAL)
-    for i in np.flatnonzero(watched & fit.coordinates.is_bounded):
+        is_checked |= fit.coordinates.mask(Role.RESIDUAL)
+    for i in np.flatnonzero(is_checked & fit.coordinates.is_bounded):
         in_errors = fit.params[i] / fit.standard_errors[i] if fit.params[i] else 0.0
         if in_errors < 1:
             profile = ProfileSide(fit, parameter_target(fit, int(i)), 1)
-            profile.value_at(1 - in_errors, 1e-3)
+            profile.value_at(1 - in_errors, _CAUTIOUS_TOLERANCE)
             found.append(_fit_at(fit, profile.found[-1].point))
     fit.cautious_fits[position] = [other for other in found if other is not None]
     return fit.cautious_fits[position]

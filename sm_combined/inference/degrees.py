@@ -12,7 +12,7 @@ from sm_combined.arrays import Floats, Ints
 from sm_combined.design.terms import RandomTerm
 from sm_combined.errors import NotEstimableError
 from sm_combined.estimation.fit import Fit
-from sm_combined.inference.small_sample import SmallSample
+from sm_combined.inference.small_sample import SmallSample, satterthwaite_df
 
 METHODS = (
     "subjects",
@@ -31,6 +31,14 @@ _SAS_NAMES = {
 }
 # With this many subjects, t is within 5% of z, so it hardly matters which a shape is given.
 _MANY_SUBJECTS = 30
+# A level's effect with this many standard errors as its prior deviation is as good as fixed.
+_DIFFUSE_DEVIATION = 3e4
+# A direction of the orthonormal X lies outside the span of Z if it keeps this mean square.
+_OUTSIDE_MEAN_SQUARE = 1e-9
+# The step of a forward difference in a variance parameter, in its standard errors.
+_DIFFERENCE_STEP = 1e-3
+# A contrast with less than this share of the largest variance is redundant.
+_REDUNDANT_VARIANCE = 1e-12
 
 
 def _rank_with_effects(fit: Fit, count: int) -> int:
@@ -39,10 +47,14 @@ def _rank_with_effects(fit: Fit, count: int) -> int:
     As variances grow, the trace of the hat matrix tends to a rank, and the sparse factor gives it.
     Rows that separation fits perfectly tell nothing, and are left out.
     """
-    system, design, rows = fit.problem.system(), fit.design, fit.problem.n_rows
+    system = fit.problem.system()
+    design = fit.design
+    rows = fit.problem.n_rows
     firsts = np.cumsum([0, *(len(term.effects) for term in design.terms)])
     factors = [
-        np.diag(first + np.arange(len(term.effects)) < count) * 3e4 / np.sqrt(term.sizes.max())
+        np.diag(first + np.arange(len(term.effects)) < count)
+        * _DIFFUSE_DEVIATION
+        / np.sqrt(term.sizes.max())
         for first, term in zip(firsts, design.terms, strict=False)
     ]
     weights = fit.ordinary_rows.astype(float)
@@ -51,15 +63,18 @@ def _rank_with_effects(fit: Fit, count: int) -> int:
     assert factored is not None
     x = fit.problem.setting.fixed.columns
     u = factored.solve(system.transform(system.to_effects(x * weights), factors))
-    left = (x - system.to_rows(system.transform(u, factors), rows)) * weights
-    outside = np.linalg.eigvalsh(left @ left.T / rows) > 1e-9
+    residuals = (x - system.to_rows(system.transform(u, factors), rows)) * weights
+    outside = np.linalg.eigvalsh(residuals @ residuals.T / rows) > _OUTSIDE_MEAN_SQUARE
     return round(factored.row_variances(rows) @ weights) + int(outside.sum())
 
 
 def _constant_within(term: RandomTerm, values: Floats) -> bool:
+    """Whether ``values``, of shape (rows, columns), are constant within each level of the term."""
     first = np.zeros(len(term.levels), np.intp)
     first[term.codes] = np.arange(term.codes.size)
-    return all(np.allclose(column, column[first[term.codes]], 1e-13, 0) for column in values.T)
+    return all(
+        np.allclose(column, column[first[term.codes]], rtol=1e-13, atol=0) for column in values.T
+    )
 
 
 def containment(fit: Fit, by_data: bool) -> Floats:
@@ -69,7 +84,8 @@ def containment(fit: Fit, by_data: bool) -> Floats:
     variables, or else what is left of the rows. ``(x|g)`` is two such effects, g and x:g. With
     ``by_data``, a name has also every variable that is constant within its levels.
     """
-    design, rows = fit.design, int(fit.ordinary_rows.sum())
+    design = fit.design
+    rows = int(fit.ordinary_rows.sum())
     if any(term.is_off_knots for term in design.terms):
         raise NotEstimableError(
             "Containment counts effects, and a process at continuous times has no set number of "
@@ -80,12 +96,13 @@ def containment(fit: Fit, by_data: bool) -> Floats:
         for term in design.terms
         for effect in term.effects
     ]
-    for term in design.terms * by_data:
+    for term in design.terms if by_data else ():
         outer = [
             n for n, at in design.fixed_terms.items() if _constant_within(term, design.exog[:, at])
         ]
         for variables in (variables for name, variables in names if name == term.name):
             variables.update(*map(design.encoder.variables, outer))
+    # Neighbouring effects with the same name and variables count as one. These are their ends.
     ends = [end for end in range(1, len(names) + 1) if names[end - 1 : end] != names[end : end + 1]]
     ranks = [fit.n_finite, *(_rank_with_effects(fit, end) for end in ends)]
     df = np.empty(len(design.exog_names))
@@ -105,7 +122,8 @@ def between_within(fit: Fit) -> Floats:
 
     The others share the rest of the residual degrees of freedom.
     """
-    design, terms = fit.design, fit.design.terms
+    design = fit.design
+    terms = fit.design.terms
     outer = min(terms, key=lambda term: term.n_recorded)
     if not all(term.determines(outer) for term in terms):
         raise ValueError(
@@ -122,7 +140,7 @@ def between_within(fit: Fit) -> Floats:
     return np.where(is_between, between, within).clip(1).astype(float)
 
 
-def _joint(df: Floats) -> float:
+def _fai_cornelius_df(df: Floats) -> float:
     """Fai and Cornelius's (1996) denominator, from those of uncorrelated contrasts."""
     if np.ptp(df) < 1e-8 * df.max():
         return float(df.mean())
@@ -172,34 +190,48 @@ def _among_relatives(fit: Fit) -> Floats:
     Containment counts related individuals as if they were unrelated, though a mean over ten
     families rests on ten.
     """
-    finite, first = slice(fit.n_finite), fit.coordinates.fixed.stop
+    finite = slice(fit.n_finite)
+    first = fit.coordinates.fixed.stop
     whiten = fit.coordinates.whiten[:, finite]
 
     def variances(point: Floats) -> Floats:
         information = fit.posterior_at(point).fixed_information()[1]
         return np.einsum("ij,ji->i", whiten, np.linalg.solve(information, whiten.T))
 
-    at_estimate, spread = variances(fit.point), fit.optimum.covariance[first:, first:]
-    gradients = np.zeros((len(spread), first))
-    for j in np.flatnonzero(spread.diagonal() > 0):
-        moved = fit.point.copy()
-        step = 1e-3 * np.sqrt(spread[j, j])
-        moved[first + j] += step
-        gradients[j] = (variances(moved) - at_estimate) / step
-    noise = (spread @ gradients * gradients).sum(axis=0)
-    return 2 * fit.cov_params.diagonal()[:first] ** 2 / np.maximum(noise, 1e-300)
+    at_estimate = variances(fit.point)
+    covariance = fit.optimum.covariance[first:, first:]
+    gradients = np.zeros((len(covariance), first))
+    for j in np.flatnonzero(covariance.diagonal() > 0):
+        shifted = fit.point.copy()
+        step = _DIFFERENCE_STEP * np.sqrt(covariance[j, j])
+        shifted[first + j] += step
+        gradients[j] = (variances(shifted) - at_estimate) / step
+    # The floor gives a variance that depends on no parameter a very large df.
+    return satterthwaite_df(fit.cov_params.diagonal()[:first], gradients, covariance, floor=1e-300)
 
 
 class Degrees:
-    """The degrees of freedom of one fit, by the rule that it was given or by another."""
+    """The degrees of freedom of one fit, by the rule that it was given or by another.
+
+    Attributes
+    ----------
+    method : str
+        The name of the rule, or "given" for a number.
+    is_estimated : bool
+        Whether each contrast has its own, by Satterthwaite's or Kenward and Roger's method.
+    by_parameter : ndarray of shape (parameters,)
+        The degrees of freedom of each reported parameter.
+    """
 
     def __init__(self, fit: Fit, df: object = None) -> None:
         rule = read_df(df) or fit.reporting.df or _default_method(fit)
-        self._fit, self.method = fit, rule if isinstance(rule, str) else "given"
+        self._fit = fit
+        self.method = rule if isinstance(rule, str) else "given"
         self.is_estimated = self.method in ("satterthwaite", "kenward-roger")
         if self.is_estimated and not (fit.family.is_linear and fit.reporting.clusters is None):
             raise ValueError(f"df={rule!r} is for LinearMixed, with its model-based covariance.")
-        width, terms = len(fit.design.exog_names), fit.design.terms
+        width = len(fit.design.exog_names)
+        terms = fit.design.terms
         residual = max(fit.ordinary_rows.sum() - fit.n_finite, 1)
         self.by_parameter = np.full(fit.params.size, float(residual))
         for span in fit.coordinates.spans:
@@ -231,17 +263,18 @@ class Degrees:
 
     @cached_property
     def covariance(self) -> Floats:
-        """Of the reported parameters. Only Kenward and Roger's method changes it."""
+        """The covariance of the reported parameters, which only Kenward and Roger's rule alters."""
         fit = self._fit
         if not self.is_estimated and fit.reporting.df != "kenward-roger":
             return fit.cov_params
-        covariance, fixed = Fit.of(fit.problem, fit.optimum).cov_params, fit.coordinates.fixed
+        covariance = Fit.of(fit.problem, fit.optimum).cov_params
+        fixed = fit.coordinates.fixed
         if self.is_estimated and self.method == "kenward-roger":
             covariance[fixed, fixed] += self._small_sample.inflation()
         return covariance
 
     def of_rows(self, contrasts: Floats) -> Floats:
-        """For each linear combination of the parameters."""
+        """The degrees of freedom of each row of ``contrasts``, of shape (rows, parameters)."""
         width = len(self._fit.design.exog_names)
         df = np.where(contrasts != 0, self.by_parameter, self.by_parameter.max()).min(axis=1)
         fixed_only = ~contrasts[:, width:].any(axis=1) & contrasts.any(axis=1)
@@ -250,7 +283,10 @@ class Degrees:
         return df
 
     def of_pairs(self, contrasts: Floats, first: Ints, second: Ints) -> Floats:
-        """For differences of combinations of the fixed effects, if the rule is an estimated one."""
+        """The degrees of freedom of ``contrasts[first] - contrasts[second]``.
+
+        ``contrasts`` has the shape (rows, fixed effects), and the rule must be an estimated one.
+        """
         return self._small_sample.df_of_pairs(contrasts, first, second)
 
     def of_joint(self, contrasts: Floats) -> tuple[float, float]:
@@ -261,4 +297,5 @@ class Degrees:
         if self.method == "kenward-roger":
             return self._small_sample.joint(contrasts[:, :width])
         values, vectors = np.linalg.eigh(contrasts @ self.covariance @ contrasts.T)
-        return _joint(self.of_rows(vectors[:, values > 1e-12 * values.max()].T @ contrasts)), 1.0
+        uncorrelated = vectors[:, values > _REDUNDANT_VARIANCE * values.max()].T @ contrasts
+        return _fai_cornelius_df(self.of_rows(uncorrelated)), 1.0

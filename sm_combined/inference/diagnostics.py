@@ -15,14 +15,19 @@ from sm_combined.arrays import Floats
 from sm_combined.estimation.fit import Fit
 from sm_combined.inference.effects import predicted_effects
 
-_MOST_CELLS = 10**6
-_DRAWS_TO_CHECK = 50
+_MOST_CELLS = 10**6  # draws times rows in one batch, to bound the memory
+_DRAWS_TO_CHECK = 50  # for each row, in `check_statistics`
+# Values whose range is below this share of their size are equal but for rounding.
+_CONSTANT_RANGE = 1e-12
+# A floor on the share of a variance that the data explain, which is a divisor.
+_LEAST_EXPLAINED = 1e-9
 
 
 def _draws(fit: Fit, count: int, rng: np.random.Generator) -> Iterator[np.ndarray]:
     """Batches of outcomes, as (draws, rows), each predicted without its own row."""
     rows = fit.design.own_rows()
-    eta, variances = fit.fixed_part(rows), np.zeros(rows.offset.size)
+    eta = fit.fixed_part(rows)
+    variances = np.zeros(rows.offset.size)
     if fit.design.terms:
         # No individual's own variance is above twice that of the base population.
         ceiling = 2 * fit.variances(rows).sum(axis=0)
@@ -38,12 +43,16 @@ def _draws(fit: Fit, count: int, rng: np.random.Generator) -> Iterator[np.ndarra
 def _ranks(fit: Fit, count: int, rng: np.random.Generator) -> tuple[Floats, float]:
     """Uniform residuals, and the number of zeros to expect."""
     lower, upper = fit.design.response.bounds
-    below, up_to, zeros = np.zeros(lower.size), np.zeros(lower.size), 0
+    below = np.zeros(lower.size)
+    up_to = np.zeros(lower.size)
+    zeros = 0
     for draws in _draws(fit, count, rng):
         below += (draws < lower).sum(axis=0)
         up_to += (draws <= upper).sum(axis=0)
         zeros += int((draws == 0).sum())
-    return (below + rng.random(below.size) * (up_to - below + 1)) / (count + 1), zeros / count
+    # A row's rank falls at random among the draws that tie with it.
+    ranks = below + rng.random(below.size) * (up_to - below + 1)
+    return ranks / (count + 1), zeros / count
 
 
 def quantile_residuals(fit: Fit, count: int, rng: np.random.Generator) -> Floats:
@@ -56,9 +65,9 @@ def normal_scores(count: int) -> Floats:
     return special.ndtri((np.arange(count) + 0.625) / (count + 0.25))
 
 
-def _crookedness(values: Floats) -> float:
+def _non_normality(values: Floats) -> float:
     """One less Shapiro and Francia's W: how far a normal Q-Q plot is from a line."""
-    if np.ptp(values) <= 1e-12 * abs(values).max():
+    if np.ptp(values) <= _CONSTANT_RANGE * abs(values).max():
         return np.nan
     return float(1 - np.corrcoef(np.sort(values), normal_scores(values.size))[0, 1] ** 2)
 
@@ -67,15 +76,19 @@ def standardised_effects(fit: Fit, position: int) -> Floats:
     """The predicted effects of the recorded levels, each over its own standard deviation."""
     term = fit.design.terms[position]
     modes, _, variances, _ = predicted_effects(fit, position)
-    whiten, covariances = term.covariance.whiten, fit.posterior.terms[position].covariances
+    whiten = term.covariance.whiten
+    covariances = fit.posterior.terms[position].covariances
     explained = variances - np.einsum("ij,gjk,ik->gi", whiten, covariances, whiten)
-    return (modes / np.sqrt(np.maximum(explained, 1e-9 * variances + 1e-300)))[term.informative]
+    deviations = np.sqrt(np.maximum(explained, _LEAST_EXPLAINED * variances + 1e-300))
+    return (modes / deviations)[term.informative]
 
 
 def check_statistics(fit: Fit, rng: np.random.Generator) -> dict[str, tuple[float, float]]:
     """For each check that suits the model, what is seen and what the fit expects."""
-    response, (uniform, zeros) = fit.design.response, _ranks(fit, _DRAWS_TO_CHECK, rng)
-    residuals, found = special.ndtri(uniform), {}
+    response = fit.design.response
+    (uniform, zeros) = _ranks(fit, _DRAWS_TO_CHECK, rng)
+    residuals = special.ndtri(uniform)
+    found = {}
     if response.trials is None or response.trials.max() > 1:
         if not fit.family.is_linear:
             found["dispersion"] = float(np.mean(residuals**2)), 0.0
@@ -87,5 +100,5 @@ def check_statistics(fit: Fit, rng: np.random.Generator) -> dict[str, tuple[floa
         for effect, values in zip(term.effects, standardised_effects(fit, position).T, strict=True):
             name = term.name if len(term.effects) == 1 else f"{term.name}, {effect}"
             if term.n_informative > 3:
-                found[f"normality({name})"] = _crookedness(values), 0.0
+                found[f"normality({name})"] = _non_normality(values), 0.0
     return found

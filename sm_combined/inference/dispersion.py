@@ -14,7 +14,8 @@ def underdispersion(fit: Fit) -> float | None:
         return None
     if any(np.any(fit.shapes[s.symbol] != s.role.neutral) for s in fit.family.parameters):
         return None
-    eta, variances = fit.conditional_part(fit.design.own_rows()), fit.posterior.row_variances
+    eta = fit.conditional_part(fit.design.own_rows())
+    variances = fit.posterior.row_variances
     return fit.family.underdispersion(
         fit.design.response, eta, variances, len(fit.design.exog_names)
     )

@@ -21,7 +21,8 @@ from sm_combined.inference.held_variances import held_f_test, with_fixed_part
 def droppable(design: Design) -> dict[str, np.ndarray]:
     """For each term that no other contains, the columns that are left without it."""
     names = [name for name in design.fixed_terms if design.encoder.variables(name)]
-    factors, columns = {name: factors_of(name) for name in names}, np.arange(len(design.exog_names))
+    factors = {name: factors_of(name) for name in names}
+    columns = np.arange(len(design.exog_names))
     return {
         name: np.delete(columns, design.fixed_terms[name])
         for name in names
@@ -36,7 +37,8 @@ def drop_one(fit: Fit, problem: Problem, degrees: Degrees) -> pd.DataFrame:
             "This fit has no likelihood to compare. Use f_test(), or fit by ML."
         )
     fit.require_maximum("likelihood-ratio tests")
-    request, whole = replace(fit.request, reml=False), fit.llf
+    request = replace(fit.request, reml=False)
+    whole = fit.llf
     if fit.plan.is_reml:
         whole = estimate(problem, request, None, MOST_STEPS).llf
     design = problem.design

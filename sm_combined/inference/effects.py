@@ -35,13 +35,23 @@ def reliability(errors: Floats, variances: Floats) -> Floats:
 def with_errors(
     fit: Fit, modes: Floats, conditional: Floats, d_modes: Floats, prior: Floats
 ) -> Effects:
-    """From some modes, their conditional variances and derivatives, and their own variances."""
+    """Add prediction error variances and reliabilities to some conditional modes.
+
+    Parameters
+    ----------
+    modes, conditional, prior : ndarray of shape (levels, effects)
+        The modes, the variances given the data, and the variances before the data.
+    d_modes : ndarray of shape (parameters, levels, effects)
+        The derivatives of the modes in the likelihood's parameters.
+    """
     jacobian = d_modes * fit.coordinates.squaring_derivatives(fit.point)[:, None, None]
-    errors, given_variances = (
-        (conditional + (np.tensordot(covariance, jacobian, 1) * jacobian).sum(axis=0)).clip(0)
-        * (prior > 0)
-        for covariance in (fit.optimum.covariance, fit.covariance_given_variances)
-    )
+
+    def error_variances(covariance: Floats) -> Floats:
+        from_parameters = (np.tensordot(covariance, jacobian, 1) * jacobian).sum(axis=0)
+        return (conditional + from_parameters).clip(0) * (prior > 0)
+
+    errors = error_variances(fit.optimum.covariance)
+    given_variances = error_variances(fit.covariance_given_variances)
     return Effects(modes * (prior > 0), errors, prior, reliability(given_variances, prior))
 
 
@@ -66,6 +76,8 @@ def with_cautious_errors(fit: Fit, position: int, predict: Callable[[Fit], Effec
     effects = predict(fit)
     errors = effects.error_variances
     for other in cautious_fits(fit, position):
-        there = predict(other)
-        errors = np.fmax(errors, there.error_variances + (there.modes - effects.modes) ** 2)
+        other_effects = predict(other)
+        errors = np.fmax(
+            errors, other_effects.error_variances + (other_effects.modes - effects.modes) ** 2
+        )
     return effects._replace(error_variances=errors)

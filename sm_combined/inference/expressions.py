@@ -29,11 +29,27 @@ _FUNCTIONS = {
     "__builtins__": {},
 }
 _FURTHER = 40.0  # on the link scale: enough to show whether a function has a finite limit
+# A finite difference steps by this share of the parameter, or of its standard error if less.
+_STEP = 1e-4
+# So that a step is not lost in rounding, it is at least this share of the parameter.
+_LEAST_STEP = 1e-9
 
 
 @dataclass(frozen=True)
 class Function:
-    """Some values of the reported parameters. ``weights`` if it is linear; ``uses`` if known."""
+    """A vector-valued function of the reported parameters.
+
+    Attributes
+    ----------
+    labels : list of str
+        A label for each value.
+    values : callable
+        Takes an array of shape (parameters,) to one of shape (values,).
+    uses : list of int, optional
+        The positions of the parameters that it depends on, if they are known.
+    weights : ndarray of shape (values, parameters), optional
+        Its matrix, if it is linear.
+    """
 
     labels: list[str]
     values: Callable[[Floats], Floats]
@@ -41,13 +57,20 @@ class Function:
     weights: Floats | None = None
 
     def jacobian(self, params: Floats, errors: Floats) -> Floats:
-        """By central differences that are short beside each parameter and its standard error."""
+        """The derivatives, of shape (values, parameters), given the standard ``errors``.
+
+        They are central differences, with steps that are short beside each parameter and its error.
+        """
         if self.weights is not None:
             return self.weights
-        jacobian, errors = np.zeros((len(self.labels), params.size)), np.nan_to_num(errors)
-        steps = np.maximum(1e-4 * np.clip(abs(params), 1e-3 * errors, errors), 1e-9 * abs(params))
+        jacobian = np.zeros((len(self.labels), params.size))
+        errors = np.nan_to_num(errors)
+        steps = np.maximum(
+            _STEP * np.clip(abs(params), 1e-3 * errors, errors), _LEAST_STEP * abs(params)
+        )
         for i in range(params.size) if self.uses is None else self.uses:
-            up, down = params.copy(), params.copy()
+            up = params.copy()
+            down = params.copy()
             up[i] += steps[i]
             down[i] -= steps[i]
             if steps[i]:
@@ -142,7 +165,8 @@ def read_functions(given: Any, fit: Fit) -> list[Function]:
         return [_linear(np.array([[given.get(name, 0.0) for name in names]], float), [label])]
     if isinstance(given, list | tuple) and not _are_numbers(given):
         return [function for part in given for function in read_functions(part, fit)]
-    weights, width = np.atleast_2d(np.asarray(given, float)), fit.coordinates.fixed.stop
+    weights = np.atleast_2d(np.asarray(given, float))
+    width = fit.coordinates.fixed.stop
     if weights.ndim != 2 or weights.shape[1] not in (width, len(names)):
         raise ValueError(
             f"Weights are needed for the {width} fixed effects, or for all {len(names)} parameters."
@@ -166,7 +190,8 @@ def linearised(given: Any, fit: Fit) -> tuple[list[str], Floats, Floats]:
 def limits_of(given: Any, fit: Fit) -> Floats:
     """What the functions tend to as the infinite coefficients go on; NaN where that is open."""
     values, jacobian = linearised(given, fit)[1:]
-    fixed, separation = fit.coordinates.fixed, fit.problem.separation
+    fixed = fit.coordinates.fixed
+    separation = fit.problem.separation
     assert separation is not None
     further = fit.point.copy()
     further[fixed] += _FURTHER * separation.rotation.T @ separation.escape

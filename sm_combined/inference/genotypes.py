@@ -72,7 +72,8 @@ def own_variables(design: Design, position: int) -> set[str]:
     if term.sizes.max() == 1:
         return found
     for name, at in design.fixed_terms.items():
-        columns, variables = design.exog[:, at], design.encoder.variables(name)
+        columns = design.exog[:, at]
+        variables = design.encoder.variables(name)
         if not variables:
             continue
         varies = _varying_levels(term, columns)
@@ -115,7 +116,8 @@ def rows_by_level(
     ``fitted`` gives the positions of the fitted rows that they were made from, if they were.
     Each of their ``cells`` counts equally.
     """
-    design, term = fit.design, fit.design.terms[position]
+    design = fit.design
+    term = fit.design.terms[position]
     count = len(term.levels)
     weights = np.ones(rows.offset.size)
     if cells is not None:
@@ -126,9 +128,11 @@ def rows_by_level(
     def repeated(values: Floats) -> Floats:
         return np.broadcast_to(weights @ values / weights.sum(), (count, *values.shape[1:]))
 
-    exog, designs = repeated(rows.exog), [repeated(matrix) for matrix in rows.designs]
+    exog = repeated(rows.exog)
+    designs = [repeated(matrix) for matrix in rows.designs]
     if fitted is not None:
-        codes, with_effect = term.codes[fitted], term.informative[term.codes[fitted]]
+        codes = term.codes[fitted]
+        with_effect = term.informative[term.codes[fitted]]
         with_effect = with_effect if with_effect.any() else ~with_effect
         own = own_variables(design, position)
         if own:
@@ -188,10 +192,12 @@ def interactions(
     design: Design, position: int, conditions: Sequence[Mapping[str, Any]]
 ) -> tuple[Interaction, ...]:
     """The interactions of a genetic term with groupings that all these conditions name."""
-    encoder, term = design.encoder, design.terms[position]
+    encoder = design.encoder
+    term = design.terms[position]
     if not isinstance(encoder, FormulaEncoder):
         return ()
-    own, count = encoder.random[position].grouping, len(term.levels)
+    own = encoder.random[position].grouping
+    count = len(term.levels)
     found = []
     for t, other in enumerate(design.terms):
         grouping = encoder.random[t].grouping
@@ -200,7 +206,8 @@ def interactions(
         if not (rest and is_interaction and all(set(rest) <= set(c) for c in conditions)):
             continue
         cells = pd.DataFrame([[condition[name] for name in rest] for condition in conditions])
-        shares, unseen = sparse.csr_array((count, len(other.levels))), np.zeros(count)
+        shares = sparse.csr_array((count, len(other.levels)))
+        unseen = np.zeros(count)
         for values, share in cells.value_counts(normalize=True, sort=False).items():
             named = dict(zip(rest, values, strict=True))
             codes = _cell_codes(term, own, other, grouping, named)
@@ -263,12 +270,12 @@ class Genotypes(RowEstimate):
         return self.effects + differences @ self.fit.params[self.fit.coordinates.fixed]
 
     def _effect_derivatives(self) -> Floats:
-        moves = super()._effect_derivatives()
+        derivatives = super()._effect_derivatives()
         for part in self.interactions:
             d_modes = self.fit.posterior.terms[part.position].d_modes.transpose(2, 1, 0)
             for column, by_level in zip(self._columns(part.position).T, d_modes, strict=True):
-                moves += column[:, None] * (part.shares @ by_level)
-        return moves
+                derivatives += column[:, None] * (part.shares @ by_level)
+        return derivatives
 
     @cached_property
     def _unit_variances(self) -> Floats:
@@ -279,7 +286,8 @@ class Genotypes(RowEstimate):
     def conditional_variances(self) -> Floats:
         if not self.interactions:
             return super().conditional_variances
-        terms, count = self.fit.design.terms, len(self.term.levels)
+        terms = self.fit.design.terms
+        count = len(self.term.levels)
         shares = {self.known[0]: sparse.eye_array(count, format="csr")}
         shares |= {part.position: part.shares for part in self.interactions}
         columns = {t: self._columns(t) for t in shares}
@@ -288,14 +296,14 @@ class Genotypes(RowEstimate):
 
     @cached_property
     def prior_variances(self) -> Floats:
-        """Of each level's `effects`, before the data."""
+        """The variance of each level's `effects` before the data, of shape (levels,)."""
         total = self._unit_variances[self.known[0]] * self.term.own_kinship
         for part in self.interactions:
             relationship = self.fit.design.terms[part.position].relationship
-            spread = part.shares
+            related_shares = part.shares
             if relationship is not None:
-                spread = relationship.times(part.shares.T.toarray()).T
-            weights = part.shares.multiply(spread).sum(axis=1) + part.unseen
+                related_shares = relationship.times(part.shares.T.toarray()).T
+            weights = part.shares.multiply(related_shares).sum(axis=1) + part.unseen
             total = total + weights * self._unit_variances[part.position]
         return total
 
@@ -304,15 +312,15 @@ class Genotypes(RowEstimate):
 
         A matrix from markers has no natural origin, and what all levels share is no gain.
         """
-        position, relationship = self.known[0], self.term.relationship
+        position = self.known[0]
+        relationship = self.term.relationship
         assert relationship is not None
         chosen = np.isin(np.arange(len(self.term.levels)), pool)
         variance = self._unit_variances[position][pool].mean() * relationship.variance_among(chosen)
         design = self.rows.designs[position][pool].mean(axis=0, keepdims=True)
         if self.fit.problem.absorbed or pool.size < 2 or not variance > 0:
-            return variance, float(
-                np.sqrt(self.effects[pool].var() / variance)
-            ) if variance > 0 else 0.0
+            accuracy = float(np.sqrt(self.effects[pool].var() / variance)) if variance > 0 else 0.0
+            return variance, accuracy
         share = heritability_of_means(self.fit, position, self.fit.point, design, chosen)[0]
         return variance, float(np.sqrt(max(share, 0)))
 
@@ -322,16 +330,20 @@ class Genotypes(RowEstimate):
         return replace(self, rows=rows, quantity=lambda eta, s, shapes: eta, averaged=())
 
     def se(self, covariance: Floats | None = None) -> Floats:
-        """By another covariance, or by the fit's own and with no variance taken to be zero."""
+        """The standard error of each level, from this covariance of the point or the fit's own.
+
+        With the fit's own, it is the largest among the `cautious_fits`.
+        """
         errors = super().se(covariance)
         if covariance is not None:
             return errors
         for other in cautious_fits(self.fit, self.known[0]):
-            there = replace(self.on_link_scale(), fit=other)
+            other_estimate = replace(self.on_link_scale(), fit=other)
             variances = (
-                there.se(other.optimum.covariance) ** 2 + (there.effects - self.effects) ** 2
+                other_estimate.se(other.optimum.covariance) ** 2
+                + (other_estimate.effects - self.effects) ** 2
             )
-            errors = np.fmax(errors, abs(self._slopes[0]) * np.sqrt(variances))
+            errors = np.fmax(errors, abs(self._partial_derivatives[0]) * np.sqrt(variances))
         return errors
 
     def df(self, of_fixed_part: Floats) -> Floats:

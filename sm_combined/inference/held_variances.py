@@ -42,7 +42,8 @@ def with_fixed_part(problem: Problem, exog: Floats, offset: Floats | None = None
 
 def _null_likelihood(fit: Fit, restrictions: Floats, values: Floats) -> float:
     """The plain log-likelihood at its best among the coefficients that meet the restrictions."""
-    coordinates, design = fit.coordinates, fit.design
+    coordinates = fit.coordinates
+    design = fit.design
     on_orthonormal = restrictions @ coordinates.whiten
     allowed = coordinates.whiten @ linalg.null_space(on_orthonormal)
     particular = coordinates.whiten @ np.linalg.lstsq(on_orthonormal, values, rcond=None)[0]
@@ -58,9 +59,10 @@ def _null_likelihood(fit: Fit, restrictions: Floats, values: Floats) -> float:
     )
     start = place_separated(problem, np.append(fixed, fit.point[coordinates.fixed.stop :]))
     free = problem.finite & (np.arange(start.size) < fixed.size)
-    points = fit.optimum.state.points
+    n_points = fit.optimum.state.points
     effort = Effort(MOST_STEPS)
-    return local_maximum(problem, start, free, effort, points=points, height_only=True).state.value
+    maximum = local_maximum(problem, start, free, effort, points=n_points, height_only=True)
+    return maximum.state.value
 
 
 def held_f_test(
@@ -82,7 +84,7 @@ def held_f_test(
     jacobian[:, fit.coordinates.fixed] = restrictions * involved
     if fit.family.is_linear:
         return f_test(jacobian @ fit.params - values, jacobian, degrees, True, term)
-    fall = fit.optimum.state.evaluation.value - _null_likelihood(fit, restrictions, values)
-    statistic = max(2 * fall, 0) / count if np.isfinite(fall) else np.nan
+    decrease = fit.optimum.state.evaluation.value - _null_likelihood(fit, restrictions, values)
+    statistic = max(2 * decrease, 0) / count if np.isfinite(decrease) else np.nan
     df = degrees.of_joint(jacobian)[0] if term is None else degrees.by_parameter[term].min()
     return FTest(count, float(df), statistic, float(special.fdtrc(count, df, statistic)))

@@ -28,8 +28,11 @@ from sm_combined.inference.skew import likelihood_skew, skewed_limits
 
 #: The additive variance over the variance between families of each kind.
 FAMILY_MULTIPLES = {None: 1, "half_sib": 4, "full_sib": 2}
+# With more rows than this, a gradient uses one-sided differences, which cost half as much.
 _MANY_ROWS = 10_000
 _MOST_SKEWS = 12  # each costs an evaluation of the likelihood
+# Caps Fisher's z so that its exponential does not overflow.
+_LARGEST_Z = 500
 
 
 def genetic_terms(fit: Fit, call: str = "heritability(genetic=") -> tuple[int, ...]:
@@ -86,7 +89,7 @@ def require_families(fit: Fit, positions: tuple[int, ...]) -> None:
             )
 
 
-def _telling_size(sizes: Ints, correlation: float) -> float:
+def _effective_group_size(sizes: Ints, correlation: float) -> float:
     """The mean group size, weighted by what each group tells of this correlation."""
     weights = sizes * (sizes - 1 + 1e-9) / np.maximum(1 + (sizes - 1) * correlation, 0.2) ** 2
     size = float(np.average(sizes, weights=weights))
@@ -94,7 +97,8 @@ def _telling_size(sizes: Ints, correlation: float) -> float:
     return min(size, 1 - 0.9 / correlation) if correlation < 0 else size
 
 
-def _fisher(correlation: Floats, size: float) -> Floats:
+def _fisher_z(correlation: Floats, size: float) -> Floats:
+    """Twice Fisher's z, for an intraclass correlation in groups of this size."""
     return np.log1p((size - 1) * correlation) - np.log1p(-correlation)
 
 
@@ -109,7 +113,8 @@ def _errors_of_z(fit: Fit, term: RandomTerm, alpha: float) -> tuple[Floats, floa
     The estimate is off by the log of an F variable, which is skewed, and by maximum likelihood it
     is too low as well. The last value is the divisor of the sum of squares between groups.
     """
-    between, within = term.df, max(int(fit.ordinary_rows.sum()) - term.n_recorded, term.df)
+    between = term.df
+    within = max(int(fit.ordinary_rows.sum()) - term.n_recorded, term.df)
     divisor = between if fit.plan.is_restricted else term.n_informative
     ratios = special.fdtri(between, within, np.array([1 - alpha / 2, alpha / 2]))
     return -np.log(ratios * between / divisor), np.sqrt(2 / divisor + 2 / within), divisor
@@ -117,10 +122,10 @@ def _errors_of_z(fit: Fit, term: RandomTerm, alpha: float) -> tuple[Floats, floa
 
 def _level_at_zero(fit: Fit, term: RandomTerm, alpha: float) -> float:
     """The level at which a profile from zero ends where the limit of a tiny estimate does."""
-    (_, reach), error, divisor = _errors_of_z(fit, term, alpha)
+    (_, upper), error, divisor = _errors_of_z(fit, term, alpha)
     within = 2 / (error**2 - 2 / divisor)
     share = divisor / (divisor + within)
-    deviance = divisor * reach + (divisor + within) * np.log1p(share * np.expm1(-reach))
+    deviance = divisor * upper + (divisor + within) * np.log1p(share * np.expm1(-upper))
     return float(special.chdtrc(1, deviance))
 
 
@@ -178,7 +183,8 @@ class RatioEstimate:
             return heritability_of_means(fit, self.terms[0], point, designs)[self._cell_of]
         eta = self._central(fit.fixed_part(self.rows, point)) + shift
         parts = fit.variances(self.rows, point, in_base=True) * self._factors
-        total, genetic = parts.sum(axis=0), parts[list(self.terms)].sum(axis=0)
+        total = parts.sum(axis=0)
+        genetic = parts[list(self.terms)].sum(axis=0)
         shapes = fit.shapes_at(self.rows, point)
         if point is not fit.point and self.definition != "latent":
             shapes = fit.family.with_variance(shapes)  # so that limits can pass its end
@@ -196,11 +202,12 @@ class RatioEstimate:
         return self._reduce(self._by_row(point))
 
     def _gradient(self, point: Floats) -> Floats:
-        """Of the share, as (values, coordinates)."""
-        fit, centre = self.fit, None
+        """The gradient of the share of variance, as (values, coordinates)."""
+        fit = self.fit
+        centre = None
         if self.definition == "mean" or self.rows.offset.size > _MANY_ROWS:
             centre = self.by_row / self.multiple if point is fit.point else self._by_row(point)
-        in_eta, in_others = delta.slopes(fit, self._by_row, point, centre)
+        in_eta, in_others = delta.derivatives(fit, self._by_row, point, centre)
         gradient = self._reduce(in_others)
         in_beta = self._reduce(in_eta[:, None] * self._central(self.rows.exog))
         gradient[:, fit.coordinates.fixed] = in_beta @ fit.coordinates.whiten
@@ -208,7 +215,7 @@ class RatioEstimate:
 
     @cached_property
     def se(self) -> Floats:
-        """NaN where the ratio is on its boundary."""
+        """The standard error by the delta method; NaN where the ratio is on its boundary."""
         variance = delta.variances(self._gradient(self.fit.point), self.fit.optimum.covariance)
         return np.where(variance > 0, self.multiple * np.sqrt(variance), np.nan)
 
@@ -218,45 +225,53 @@ class RatioEstimate:
         if replicates is None:
             return None
         with np.errstate(invalid="ignore"):
-            z = _fisher(np.array([self._at(point) for point in replicates]), size)
-        whole, count = _fisher(self.estimate / self.multiple, size), len(replicates)
-        found = whole - (count - 1) * (z.mean(axis=0) - whole), z.std(axis=0) * np.sqrt(count - 1)
+            z = _fisher_z(np.array([self._at(point) for point in replicates]), size)
+        whole = _fisher_z(self.estimate / self.multiple, size)
+        count = len(replicates)
+        corrected = whole - (count - 1) * (z.mean(axis=0) - whole)
+        se = z.std(axis=0) * np.sqrt(count - 1)
+        found = corrected, se
         return found if np.isfinite(found).all() else None
 
     @cached_property
     def _skews(self) -> Floats:
-        """Of each value; along a curve of many, that of the middle one."""
+        """The likelihood's skew for each value; along a curve of many, for the middle one only."""
         count = self.estimate.size
         places = range(count) if count <= _MOST_SKEWS else [count // 2]
         return np.array([likelihood_skew(self.fit, self._target(place)) for place in places])
 
     def delta_limits(self, alpha: float) -> tuple[Floats, Floats]:
-        """On Fisher's z for a mean group size; at a boundary, from the variances' profiles."""
-        fit, share = self.fit, np.minimum(self.estimate / self.multiple, 1 - 1e-16)
+        """Lower and upper limits by the delta method, on Fisher's z for a mean group size.
+
+        At a boundary there is no standard error, and they come from the variances' profiles.
+        """
+        fit = self.fit
+        share = np.minimum(self.estimate / self.multiple, 1 - 1e-16)
         term = max((fit.design.terms[t] for t in self.terms), key=lambda term: term.n_recorded)
         sizes = family_sizes(term, fit.design.terms, fit.ordinary_rows)
-        size = _telling_size(sizes, float(share.min()))
+        size = _effective_group_size(sizes, float(share.min()))
         size = 1 if self.definition == "mean" else size
-        critical, se = critical_value(alpha, term.df), self.se / self.multiple
-        by_delta = _fisher(share, size), se * size / ((1 + (size - 1) * share) * (1 - share))
+        critical = critical_value(alpha, term.df)
+        se = self.se / self.multiple
+        by_delta = _fisher_z(share, size), se * size / ((1 + (size - 1) * share) * (1 - share))
         jackknifed = self._jackknifed(size)
-        z, spread = jackknifed or by_delta
-        reach, error, _ = _errors_of_z(fit, term, alpha)
-        quantiles = [-critical, critical] if jackknifed else reach / error
-        odds = np.exp(np.minimum(z + np.outer(quantiles, spread), 500))
+        z, z_se = jackknifed or by_delta
+        z_offsets, error, _ = _errors_of_z(fit, term, alpha)
+        quantiles = [-critical, critical] if jackknifed else z_offsets / error
+        odds = np.exp(np.minimum(z + np.outer(quantiles, z_se), _LARGEST_Z))
         ends = (odds - 1) / (odds + size - 1)
-        if (
-            term.relationship and self.definition != "mean"
-        ):  # relatives inform the ratio, not groups, so z is not the scale
+        if term.relationship and self.definition != "mean":
+            # Relatives inform the ratio, not groups, so z is not the scale.
             ends = skewed_limits(share, se, self._skews, alpha)
             ends = _spanning(ends, [self._at(point) for point in rival_ends(fit, alpha)])
         lower, upper = np.clip(ends, 0 if term.covariance.is_bounded else -1, 1)
-        if (stuck := np.isnan(self.se)).any():
+        if (at_boundary := np.isnan(self.se)).any():
             zeros = np.flatnonzero(fit.coordinates.is_bounded & (fit.params == 0))
             level = _level_at_zero(fit, term, alpha)
             points = [profile_end(fit, int(position), level) for position in zeros]
             ends = np.array([share, *(1 + 0 * share if p is None else self._at(p) for p in points)])
-            lower[stuck], upper[stuck] = ends.min(axis=0)[stuck], ends.max(axis=0)[stuck]
+            lower[at_boundary] = ends.min(axis=0)[at_boundary]
+            upper[at_boundary] = ends.max(axis=0)[at_boundary]
         return self._in_range(np.array([lower, upper]))
 
     def _in_range(self, shares: Floats) -> tuple[Floats, Floats]:
@@ -270,16 +285,14 @@ class RatioEstimate:
         place = row if self.averaged else 0
         return Target(
             lambda point: (own._at(point)[place], own._gradient(point)[place]),
-            is_bounded - 1.0,
+            0.0 if is_bounded else -1.0,
             1.0,
         )
 
     def profile_limits(self, alpha: float) -> tuple[Floats, Floats]:
         """The values that a likelihood-ratio test does not reject."""
-        root, targets = (
-            float(critical_value(alpha, np.inf)),
-            map(self._target, range(self.estimate.size)),
-        )
+        root = float(critical_value(alpha, np.inf))
+        targets = map(self._target, range(self.estimate.size))
         ends = [
             [ProfileSide(self.fit, target, side).value_at(root) for side in (-1, 1)]
             for target in targets
@@ -292,5 +305,5 @@ class RatioEstimate:
         return self.multiple * np.array([self._at(point) for point in points if point is not None])
 
     def bootstrap_limits(self, refits: Floats, alpha: float) -> tuple[Floats, Floats]:
-        """From `of_refits`."""
+        """Lower and upper limits from the ratios that `of_refits` gives."""
         return self._in_range(bootstrap_limits(self.estimate, refits, alpha) / self.multiple)

@@ -15,31 +15,37 @@ from sm_combined.estimation.fit import Fit
 
 # A function that owes less than this share of its length to the infinite directions is finite.
 _NEGLIGIBLE = 1e-6
+# A unit direction within this distance of the cone of the separated rows counts as inside it.
+_CONE_TOLERANCE = 1e3 * _NEGLIGIBLE
 
 
 def infinite_part(fit: Fit, weights: Floats) -> Floats:
-    """For each row of weights on the fixed effects: 0, plus or minus infinity, or NaN."""
+    """What separation adds to each function, for ``weights`` of shape (functions, fixed effects).
+
+    That is 0 for a finite function, plus or minus infinity, or NaN for one that has no limit.
+    """
     found = np.zeros(len(weights))
     separation = fit.problem.separation
     if separation is None:
         return found
     orthonormal = weights @ fit.coordinates.whiten
-    outward = orthonormal[:, fit.n_finite :]
-    lengths = np.linalg.norm(outward, axis=1)
+    infinite_weights = orthonormal[:, fit.n_finite :]
+    lengths = np.linalg.norm(infinite_weights, axis=1)
     affected = lengths > _NEGLIGIBLE * np.linalg.norm(orthonormal, axis=1)
     if not affected.any():
         return found
     # In the limit, each of these combinations has gone to plus infinity.
     rows = fit.design.exog[separation.rows] * fit.design.response.drift[separation.rows, None]
-    rising = np.unique((rows @ fit.coordinates.whiten[:, fit.n_finite :]).round(9), axis=0)
+    diverging = np.unique((rows @ fit.coordinates.whiten[:, fit.n_finite :]).round(9), axis=0)
 
     def limit(direction: Floats) -> float:
+        # A non-negative combination of functions that go to infinity goes there too.
         for sign in (1, -1):
-            if optimize.nnls(rising.T, sign * direction)[1] < 1e3 * _NEGLIGIBLE:
+            if optimize.nnls(diverging.T, sign * direction)[1] < _CONE_TOLERANCE:
                 return sign * np.inf
         return np.nan
 
-    directions = (outward[affected] / lengths[affected, None]).round(6)
+    directions = (infinite_weights[affected] / lengths[affected, None]).round(6)
     distinct, positions = np.unique(directions, axis=0, return_inverse=True)
     found[affected] = np.array([limit(direction) for direction in distinct])[positions.ravel()]
     return found
@@ -47,7 +53,8 @@ def infinite_part(fit: Fit, weights: Floats) -> Floats:
 
 def params_in_the_limit(fit: Fit) -> Floats:
     """The parameters, with their limits in place of the far-out values that the search holds."""
-    params, fixed = fit.params.copy(), fit.coordinates.fixed
+    params = fit.params.copy()
+    fixed = fit.coordinates.fixed
     if fit.problem.separation is not None:
         params[fixed] += infinite_part(fit, np.eye(fixed.stop))
     return params

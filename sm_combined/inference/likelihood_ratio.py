@@ -19,6 +19,7 @@ from sm_combined.estimation.fit import Fit
 from sm_combined.families.parameters import Role
 from sm_combined.linalg.whitening import invert_triangular
 
+# Columns of unit size that differ by less than this count as the same.
 _TOLERANCE = 1e-6
 
 
@@ -48,8 +49,8 @@ class Restriction:
 
 def _spans(basis: Floats, columns: Floats) -> bool:
     """Whether columns of unit mean square lie in the span of an orthonormal basis."""
-    left = columns - basis @ (basis.T @ columns) / len(basis)
-    return bool((np.mean(left**2, axis=0) < _TOLERANCE**2).all())
+    residuals = columns - basis @ (basis.T @ columns) / len(basis)
+    return bool((np.mean(residuals**2, axis=0) < _TOLERANCE**2).all())
 
 
 def _orthonormal(design: Design) -> Floats:
@@ -57,6 +58,7 @@ def _orthonormal(design: Design) -> Floats:
 
 
 def _fixed_nested(small: Design, large: Design, order: Ints) -> bool:
+    """Whether the fixed effects of ``large`` can reproduce every fixed predictor of ``small``."""
     shift = small.offset[order] - large.offset
     if not shift.any() and np.array_equal(small.exog[order], large.exog):
         return True
@@ -67,7 +69,8 @@ def _same_relationship(first: RandomTerm, second: RandomTerm, order: Ints) -> bo
     """Whether two terms on the same groups relate them alike, judged on one random vector."""
     if first.relationship is second.relationship and first.levels == second.levels:
         return first.relationship is None or np.array_equal(first.codes[order], second.codes)
-    probe, images = np.random.default_rng(0).standard_normal(order.size), []
+    probe = np.random.default_rng(0).standard_normal(order.size)
+    images = []
     for term, codes in ((first, first.codes[order]), (second, second.codes)):
         sums = np.bincount(codes, probe, len(term.levels))[:, None].astype(float)
         images.append((term.relationship.times(sums) if term.relationship else sums)[codes])
@@ -85,7 +88,8 @@ def _bounded_shapes(small: Fit, large: Fit, order: Ints) -> int | None:
     count = 0
     for symbol, part in large.coordinates.parts.items():
         if symbol not in small.coordinates.parts:
-            count += 0 if not part.shape.can_vanish else 1 if part.is_linked else len(part.names)
+            if part.shape.can_vanish:
+                count += 1 if part.is_linked else len(part.names)
             continue
         inner, outer = (
             np.ones((order.size, 1)) if p.submodel is None else p.submodel.matrix
@@ -170,15 +174,15 @@ def restriction(small: Fit, large: Fit, order: Ints) -> Restriction | None:
         stand_in = individual_term(large.design.terms)
         if small.design.submodels:
             return None
-    # A trajectory chooses last, since a plain term on its grouping is the likelier twin.
+    # A trajectory chooses last, since a plain term on its grouping is the likelier match.
     for term in sorted(large.design.terms, key=lambda term: term.is_by_occasion):
-        twins = [t for t in unmatched if _same_term(t, term, order)]
+        matches = [t for t in unmatched if _same_term(t, term, order)]
         rule = _with_residuals if term is stand_in else _new_variances
-        options = ((twin, rule(twin, term, order)) for twin in [*twins, None])
-        twin, gained = next((pair for pair in options if pair[1] is not None), (None, None))
+        options = ((match, rule(match, term, order)) for match in [*matches, None])
+        match, gained = next((pair for pair in options if pair[1] is not None), (None, None))
         if gained is None:
             return None
-        unmatched = [t for t in unmatched if t is not twin]
+        unmatched = [t for t in unmatched if t is not match]
         bounded += int(gained)
     if unmatched or not _fixed_nested(small.design, large.design, order):
         return None

@@ -37,7 +37,11 @@ def _variance_limits(estimate: float, se: float, units: int, critical: float) ->
 
 
 def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
-    """Lower and upper limits, a row for each parameter; ``df`` has a value for each too."""
+    """Confidence limits, of shape (parameters, 2), for ``df`` of shape (parameters,).
+
+    They are Wald limits, on the log scale for a positive shape. A variance takes a shifted log
+    scale, or the skew of the likelihood if relatives inform it, or its profile if it is zero.
+    """
     coordinates = fit.coordinates
     params = fit.params
     errors = fit.standard_errors
@@ -51,11 +55,12 @@ def parameter_limits(fit: Fit, alpha: float, df: Floats) -> Floats:
         units[span.at] = span.term.df
         is_related[span.at] = span.term.relationship is not None and len(span.term.effects) == 1
     half_widths = critical * errors
-    reach = np.outer(half_widths, [-1, 1])
-    limits = params[:, None] + reach
-    shape = coordinates.is_positive
+    offsets = np.outer(half_widths, [-1, 1])
+    limits = params[:, None] + offsets
+    is_positive = coordinates.is_positive
     with np.errstate(over="ignore"):
-        limits[shape] = params[shape, None] * np.exp(reach[shape] / params[shape, None])
+        positive = params[is_positive, None]
+        limits[is_positive] = positive * np.exp(offsets[is_positive] / positive)
     for i in np.flatnonzero(coordinates.is_bounded):
         if params[i] > 0 and is_related[i] and fit.is_usable:
             skew = np.array([likelihood_skew(fit, parameter_target(fit, int(i)))])

@@ -24,7 +24,8 @@ from sm_combined.inference.likelihood_ratio import Restriction
 from sm_combined.inference.wald import FTest
 
 # A fall in the deviance below the first is rounding, and below the second integration error.
-_ROUNDING, _INTEGRATION_ERROR = 1e-8, 1e-3
+_ROUNDING = 1e-8
+_INTEGRATION_ERROR = 1e-3
 
 
 class NestedTest(NamedTuple):
@@ -57,7 +58,8 @@ def plain_test(small: Fit, large: Fit, law: Restriction) -> NestedTest:
 
 def _with_fixed_part_of(large: Fit, small: Fit, plain: Problem, order: Ints) -> Fit:
     """The smaller model's variances and shapes, with the larger one's fixed part and method."""
-    back, source = np.argsort(order), large.design
+    back = np.argsort(order)
+    source = large.design
     design = replace(
         plain.design,
         exog=source.exog[back],
@@ -73,7 +75,8 @@ def _with_fixed_part_of(large: Fit, small: Fit, plain: Problem, order: Ints) -> 
 
 def _fixed_part_test(small: Fit, large: Fit, degrees: Degrees, order: Ints) -> FTest:
     """``order`` puts the rows of ``small`` in the order of those of ``large``."""
-    design, whiten = large.design, large.coordinates.whiten
+    design = large.design
+    whiten = large.coordinates.whiten
 
     def coefficients(columns: np.ndarray) -> np.ndarray:
         return whiten.T @ (design.exog.T @ columns) / len(columns)

@@ -24,28 +24,37 @@ from sm_combined.inference import delta
 Quantity = Callable[[Floats, Floats, Shapes], Floats]
 
 
-def limits_on_scale(scale: str, values: Floats, reach: Floats) -> tuple[Floats, Floats]:
-    """Wald limits on a scale without ends; ``reach`` is their half-width on the values' own."""
+def limits_on_scale(scale: str, values: Floats, half_width: Floats) -> tuple[Floats, Floats]:
+    """Lower and upper Wald limits, computed on an unbounded ``scale`` and transformed back.
+
+    ``half_width`` is on the scale of ``values``, and both have the shape (rows,).
+    """
     sides = np.array([[-1.0], [1.0]])
     with np.errstate(all="ignore"):
         if scale == "identity":
-            ends = values + sides * reach
+            ends = values + sides * half_width
         elif scale == "log":
-            ends = values * np.exp(sides * reach / values)
+            ends = values * np.exp(sides * half_width / values)
         elif scale == "logit":
-            ends = special.expit(special.logit(values) + sides * reach / (values * (1 - values)))
+            ends = special.expit(
+                special.logit(values) + sides * half_width / (values * (1 - values))
+            )
         elif scale == "probit":
             z = special.ndtri(values)
-            ends = special.ndtr(z + sides * reach * np.sqrt(2 * np.pi) * np.exp(z**2 / 2))
+            ends = special.ndtr(z + sides * half_width * np.sqrt(2 * np.pi) * np.exp(z**2 / 2))
         else:  # the log of minus the log, for a survival probability
-            ends = values ** np.exp(sides * reach / (values * np.log(values)))
-    lower, upper = np.where(reach == 0, values, ends)
+            ends = values ** np.exp(sides * half_width / (values * np.log(values)))
+    lower, upper = np.where(half_width == 0, values, ends)
     return lower, upper
 
 
 @dataclass(frozen=True)
 class RowEstimate:
-    """The effects of ``known`` terms are at their modes, ``averaged`` ones vary, the rest are 0."""
+    """A quantity at each of some rows, with its standard error.
+
+    ``known`` and ``averaged`` are positions of random terms. The effects of the first are at their
+    conditional modes, those of the second are integrated out, and the rest are 0.
+    """
 
     fit: Fit
     rows: Rows
@@ -63,23 +72,25 @@ class RowEstimate:
 
     def at(self, point: Floats, shift: float = 0.0) -> Floats:
         """The values at a point, with the modes held still."""
-        fit, rows = self.fit, self.rows
+        fit = self.fit
+        rows = self.rows
         eta = fit.fixed_part(rows, point) + self.effects + shift
-        spread = np.zeros(eta.size)
+        averaged_variance = np.zeros(eta.size)
         if self.averaged:
-            spread = fit.variances(rows, point)[list(self.averaged)].sum(axis=0)
-        return self.quantity(eta, spread, fit.shapes_at(rows, point))
+            averaged_variance = fit.variances(rows, point)[list(self.averaged)].sum(axis=0)
+        return self.quantity(eta, averaged_variance, fit.shapes_at(rows, point))
 
     @cached_property
     def estimate(self) -> Floats:
         return self.at(self.fit.point)
 
     @cached_property
-    def _slopes(self) -> tuple[Floats, Floats]:
-        return delta.slopes(self.fit, self.at, self.fit.point)
+    def _partial_derivatives(self) -> tuple[Floats, Floats]:
+        """The derivatives in the predictor and in the other coordinates, with the modes held."""
+        return delta.derivatives(self.fit, self.at, self.fit.point)
 
     def _effect_derivatives(self) -> Floats:
-        """Of `effects` in the likelihood's parameters, as (rows, parameters)."""
+        """The derivatives of `effects` in the likelihood's parameters, as (rows, parameters)."""
         if not self.known:
             return np.zeros((self.rows.offset.size, self.fit.point.size))
         return self.fit.posterior.random_part_derivatives(self.rows, self.known)
@@ -88,20 +99,20 @@ class RowEstimate:
     def gradient(self) -> Floats:
         """The total derivative in the point, as (rows, coordinates)."""
         fit = self.fit
-        in_eta, gradient = self._slopes
-        moves = self._effect_derivatives() * fit.coordinates.squaring_derivatives(fit.point)
-        moves[:, fit.coordinates.fixed] += self.rows.exog @ fit.coordinates.whiten
-        return gradient + in_eta[:, None] * moves
+        in_eta, gradient = self._partial_derivatives
+        d_eta = self._effect_derivatives() * fit.coordinates.squaring_derivatives(fit.point)
+        d_eta[:, fit.coordinates.fixed] += self.rows.exog @ fit.coordinates.whiten
+        return gradient + in_eta[:, None] * d_eta
 
     @cached_property
     def conditional_variances(self) -> Floats:
-        """Of `effects`, given the data and the parameters."""
+        """The variances of `effects`, given the data and the parameters."""
         return self.fit.posterior.random_part_variances(self.rows, self.known)
 
     def se(self, covariance: Floats | None = None) -> Floats:
-        """By the point's own covariance, or by another."""
+        """The standard error of each row, from the fit's covariance of the point or another."""
         covariance = self.fit.optimum.covariance if covariance is None else covariance
         variances = delta.variances(self.gradient, covariance)
         if self.known:
-            variances += self._slopes[0] ** 2 * self.conditional_variances
+            variances += self._partial_derivatives[0] ** 2 * self.conditional_variances
         return np.sqrt(variances)

@@ -68,7 +68,10 @@ def simulate(
 
 
 def bootstrap_limits(estimates: Floats, replicates: Floats, alpha: float) -> Floats:
-    """Efron's bias-corrected percentile limits, as (2, values); a replicate is a row."""
+    """Efron's bias-corrected percentile limits, of shape (2, values).
+
+    ``estimates`` has the shape (values,), and ``replicates`` the shape (refits, values).
+    """
     if (len(replicates) + 1) * alpha < 2 - 1e-9:
         warnings.warn(
             f"{len(replicates)} refits are too few for these limits, which come out too narrow. "
@@ -87,22 +90,25 @@ class Refitter:
     """Fits by a fit's own method to responses that are drawn from it."""
 
     def __init__(self, fit: Fit, plain: Problem) -> None:
-        self._fit, self._plain, self._rows = fit, plain, fit.design.own_rows()
+        self._fit = fit
+        self._plain = plain
+        self._rows = fit.design.own_rows()
         self._request = fit.request
         start = fit.params[~fit.coordinates.mask(Role.SCALE)]
         self._start: Floats | None = start
-        if fit.on_boundary.any():  # no climb leaves a boundary as quickly as it nears one
+        if fit.on_boundary.any():  # no search leaves a boundary as quickly as it nears one
             guess = plain.coordinates.reported(starting_point(plain))
             self._start = np.where(plain.coordinates.is_root, start + 0.1 * guess, start)
         elif self._request.points is None and fit.optimum.state.points > 1:
-            # The fit's own points leave an error far below that of the sampling.
+            # The fit's own quadrature nodes leave an error far below that of the sampling.
             self._request = self._request.with_points(fit.optimum.state.points)
-            misses = (starting_point(plain) - fit.point) ** 2
-            if (misses < fit.optimum.covariance.diagonal()).all():
+            squared_distances = (starting_point(plain) - fit.point) ** 2
+            if (squared_distances < fit.optimum.covariance.diagonal()).all():
                 self._start = None  # so good a guess is nearer a refit than these estimates are
 
     def __call__(self, rng: np.random.Generator) -> Fit:
-        plain, like = self._plain, self._plain.design.response
+        plain = self._plain
+        like = self._plain.design.response
         drawn = simulate(self._fit, self._rows, like, "population", 1, rng)[0].astype(float)
         design = replace(plain.design, response=like.as_recorded(drawn, rng))
         problem = Problem.of(plain.family, design, plain.system)

@@ -15,7 +15,7 @@ from sm_combined.design.terms import refines
 from sm_combined.errors import NotEstimableError, listing
 from sm_combined.estimation.fit import Fit
 
-_STEP = 1e-4  # in standard errors
+_STEP = 1e-4  # of a central difference, in standard errors
 
 
 def subjects(design: Design) -> Ints | None:
@@ -50,8 +50,12 @@ def independent_clusters(design: Design, given: Ints | None) -> Ints:
 
 
 def _subject_scores(fit: Fit, units: int) -> Floats:
-    """As (coordinates, subjects): the likelihood's own, or differences of its values."""
-    problem, state = fit.problem, fit.optimum.state
+    """The gradient of each subject's log-likelihood, of shape (coordinates, subjects).
+
+    It is taken by central differences if the engine does not give it.
+    """
+    problem = fit.problem
+    state = fit.optimum.state
     if problem.likelihood.by_unit:
         return state.evaluation.scores * fit.coordinates.squaring_derivatives(fit.point)[:, None]
     if state.evaluation.values.size != units:
@@ -64,8 +68,8 @@ def _subject_scores(fit: Fit, units: int) -> Floats:
     for i in np.flatnonzero(fit.optimum.free):
         step = _STEP * np.sqrt(fit.optimum.covariance[i, i]) * (np.arange(fit.point.size) == i)
         up, down = (
-            problem.values(fit.point + move, state.points, state.evaluation).values
-            for move in (step, -step)
+            problem.values(fit.point + change, state.points, state.evaluation).values
+            for change in (step, -step)
         )
         scores[i] = (up - down) / (2 * step[i])
     return scores
@@ -75,17 +79,22 @@ def sandwich(fit: Fit, clusters: Ints, corrected: bool) -> Floats:
     """The covariance of the point. The correction for few clusters is that of statsmodels."""
     if fit.plan.is_by_moments:
         raise ValueError('The jackknife of method="moments" is robust already: leave out cov_type.')
-    covariance, rows = fit.optimum.covariance.copy(), clusters.size
+    covariance = fit.optimum.covariance.copy()
+    rows = clusters.size
     if fit.plan.is_linear:
-        equations, part = fit.problem.equations(fit.point), fit.coordinates.fixed
-        scores, owners = equations.x * equations.of_residuals.scaled, clusters
+        equations = fit.problem.equations(fit.point)
+        part = fit.coordinates.fixed
+        scores = equations.x * equations.of_residuals.scaled
+        owners = clusters
     else:
-        units, part = independent_clusters(fit.design, None), slice(None)
+        units = independent_clusters(fit.design, None)
+        part = slice(None)
         owners = np.empty(units.max() + 1, np.intp)
         owners[units] = clusters
         scores = _subject_scores(fit, owners.size)
     sums = np.array([np.bincount(owners, score) for score in scores])
-    half, count = covariance[part, part] @ sums, clusters.max() + 1
+    half = covariance[part, part] @ sums
+    count = clusters.max() + 1
     factor = count / (count - 1) * (rows - 1) / (rows - len(sums)) if corrected else 1.0
     covariance[part, part] = factor * half @ half.T
     return covariance

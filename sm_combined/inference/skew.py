@@ -21,18 +21,25 @@ from sm_combined.inference.profile import Target
 
 # In standard errors: short, since the tangent leaves the profile, and shorter if a bound is near.
 _STEPS = (0.25, -0.25, 0.1, -0.1, 0.03, -0.03)
+# Below this value of u - 1 the formula for the deviance would cancel, and its series is used.
+_SERIES_BELOW = 1e-4
+# Keeps the degrees of freedom finite where the likelihood is symmetric.
+_LEAST_SQUARED_SKEW = 1e-8
 
 
-def _deviance(errors: float, skew: float) -> float:
-    growth = errors * skew
-    if abs(growth) < 1e-4:  # the series, where the formula would cancel
-        return errors**2 * (1 - 4 * growth / 3)
+def _deviance(distance: float, skew: float) -> float:
+    """The deviance of a mean square, ``distance`` standard errors above its estimate."""
+    growth = distance * skew
+    if abs(growth) < _SERIES_BELOW:
+        return distance**2 * (1 - 4 * growth / 3)
     return float(2 / skew**2 * (np.log1p(growth) - growth / (1 + growth)))
 
 
-def _matching_skew(errors: float, deviance: float) -> float:
+def _matching_skew(distance: float, deviance: float) -> float:
+    """The skew between -1 and 1 that comes closest to giving this deviance at this distance."""
+
     def excess(skew: float) -> float:
-        return _deviance(errors, skew) - deviance
+        return _deviance(distance, skew) - deviance
 
     if excess(-1) * excess(1) < 0:
         return float(optimize.brentq(excess, -1, 1))
@@ -46,7 +53,8 @@ def likelihood_skew(fit: Fit, target: Target) -> float:
     variance = gradient @ tangent
     if not variance > 0 or fit.reporting.clusters is not None:
         return 0.0
-    se, state = np.sqrt(variance), fit.optimum.state
+    se = np.sqrt(variance)
+    state = fit.optimum.state
     # In the reported parameters, which unlike the roots are nearly linear in a variance near zero.
     direction = fit.coordinates.jacobian(fit.point) @ tangent / se
     for step in _STEPS:
@@ -54,20 +62,20 @@ def likelihood_skew(fit: Fit, target: Target) -> float:
         if point is None:
             continue
         deviance = 2 * (state.value - fit.problem.state(point, state.points, state).value)
-        errors = float((target.at(point)[0] - estimate) / se)
-        if np.isfinite(deviance) and abs(errors) < 1:
-            return _matching_skew(errors, deviance)
+        distance = float((target.at(point)[0] - estimate) / se)
+        if np.isfinite(deviance) and abs(distance) < 1:
+            return _matching_skew(distance, deviance)
     return 0.0
 
 
 def df_of_skew(skew: Floats | float) -> Floats:
-    """The n of a skew."""
-    return 2 / np.maximum(np.square(skew), 1e-8)
+    """The degrees of freedom n of the mean square whose skew is ``sqrt(2 / n)``."""
+    return 2 / np.maximum(np.square(skew), _LEAST_SQUARED_SKEW)
 
 
 def skewed_limits(estimate: Floats, se: Floats, skew: Floats, alpha: float) -> Floats:
     """The lower and the upper limits, as (2, values)."""
     df = df_of_skew(skew)
     quantiles = special.chdtri(df, np.array([[alpha / 2], [1 - alpha / 2]]))
-    reaches = np.sqrt(df / 2) * (df / quantiles - 1)
-    return estimate + se * np.where(skew < 0, -reaches[::-1], reaches)
+    offsets = np.sqrt(df / 2) * (df / quantiles - 1)
+    return estimate + se * np.where(skew < 0, -offsets[::-1], offsets)

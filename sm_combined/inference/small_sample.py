@@ -22,14 +22,14 @@ _MOST_CELLS = 4 * 10**6  # functions times rows at a time
 
 
 class Predicted(NamedTuple):
-    """A value of each for every function."""
+    """Predictions with their error variances and degrees of freedom, each of shape (functions,)."""
 
     estimate: Floats
     variance: Floats
     df: Floats
 
 
-def _root_slopes(fit: Fit) -> Floats:
+def _squaring_derivatives(fit: Fit) -> Floats:
     """The derivatives of the likelihood's variance parameters in the fit's coordinates."""
     return fit.coordinates.squaring_derivatives(fit.point)[fit.coordinates.fixed.stop :]
 
@@ -42,11 +42,13 @@ def _observed_covariance(fit: Fit) -> Floats:
 
 def _in_variance_parameters(fit: Fit, covariance: Floats) -> Floats:
     """W, taken from the fit's coordinates to the likelihood's variance parameters."""
-    derivatives = _root_slopes(fit)
+    derivatives = _squaring_derivatives(fit)
     return covariance * np.outer(derivatives, derivatives)
 
 
-def _degrees_of_freedom(variances: Floats, gradients: Floats, covariance: Floats) -> Floats:
+def satterthwaite_df(
+    variances: Floats, gradients: Floats, covariance: Floats, floor: float = -np.inf
+) -> Floats:
     """Satterthwaite's ``2 v^2 / (d' W d)``.
 
     Parameters
@@ -57,9 +59,12 @@ def _degrees_of_freedom(variances: Floats, gradients: Floats, covariance: Floats
         d, the gradient of each v.
     covariance : ndarray of shape (variance parameters, variance parameters)
         W.
+    floor : float, optional
+        The least value of the denominator.
     """
     with np.errstate(divide="ignore", invalid="ignore"):
-        return 2 * variances**2 / (covariance @ gradients * gradients).sum(axis=0)
+        variance_of_variances = (covariance @ gradients * gradients).sum(axis=0)
+        return 2 * variances**2 / np.maximum(variance_of_variances, floor)
 
 
 def _error_variances(equations: Equations, fixed: Floats, random: Floats) -> tuple[Floats, Floats]:
@@ -106,7 +111,7 @@ def satterthwaite(fit: Fit, fixed: Floats, random: sparse.csr_array | None = Non
         variance[batch], gradient[batch] = _error_variances(
             equations, fixed[batch] @ fit.coordinates.whiten, weights
         )
-    return Predicted(estimate, variance, _degrees_of_freedom(variance, gradient.T, covariance))
+    return Predicted(estimate, variance, satterthwaite_df(variance, gradient.T, covariance))
 
 
 def _expected_covariance(fit: Fit, equations: Equations) -> Floats:
@@ -116,19 +121,21 @@ def _expected_covariance(fit: Fit, equations: Equations) -> Floats:
     if any(term.level_parameters.count for term in fit.design.terms):
         raise NotEstimableError("Kenward and Roger's method needs known relationships.")
     first = fit.coordinates.fixed.stop
-    slopes = _root_slopes(fit)
-    free = np.ix_(*[fit.optimum.free[first:]] * 2)
+    derivatives = _squaring_derivatives(fit)
+    is_free = fit.optimum.free[first:]
+    free = np.ix_(is_free, is_free)
     # The average information is the mean of the observed and the expected.
-    observed = np.zeros((slopes.size,) * 2)
+    observed = np.zeros((derivatives.size,) * 2)
     observed[free] = np.linalg.inv(_observed_covariance(fit)[free])
     covariances = fit.problem.linear_likelihood.covariances
     in_covariances = equations.partials(True)[1]
-    for span, covariance, slope in zip(
+    for span, covariance, derivative in zip(
         fit.coordinates.spans, covariances, in_covariances, strict=True
     ):
         own = slice(span.at.start - first, span.at.stop - first)
-        observed[own, own] += covariance.whitened_hessian(fit.point[span.at], slope)
-    expected = 2 * equations.average_information()[0] * np.outer(slopes, slopes) - observed
+        observed[own, own] += covariance.whitened_hessian(fit.point[span.at], derivative)
+    average = equations.average_information()[0]
+    expected = 2 * average * np.outer(derivatives, derivatives) - observed
     inverse = np.zeros(expected.shape)
     inverse[free] = np.linalg.pinv(expected[free], hermitian=True)
     return inverse
@@ -152,11 +159,13 @@ class SmallSample:
         self._derivatives = equations.cross_forms(self._solved)
 
     def df(self, contrasts: Floats) -> Floats:
-        """The degrees of freedom of each row."""
+        """The degrees of freedom of each row of ``contrasts``, of shape (rows, fixed effects)."""
         rows = contrasts @ self._root
-        gradients = [np.einsum("ij,ij->i", rows @ slope, rows) for slope in self._derivatives]
+        gradients = [
+            np.einsum("ij,ij->i", rows @ derivative, rows) for derivative in self._derivatives
+        ]
         variances = np.einsum("ij,ij->i", rows, rows)
-        return _degrees_of_freedom(variances, np.array(gradients), self._covariance)
+        return satterthwaite_df(variances, np.array(gradients), self._covariance)
 
     def df_of_pairs(self, contrasts: Floats, first: Ints, second: Ints) -> Floats:
         """The degrees of freedom of differences between the rows."""
@@ -166,7 +175,7 @@ class SmallSample:
         found = np.array(
             [f[first, first] + f[second, second] - 2 * f[first, second] for f in forms]
         )
-        return _degrees_of_freedom(found[0], found[1:], self._covariance)
+        return satterthwaite_df(found[0], found[1:], self._covariance)
 
     def inflation(self) -> Floats:
         """What Kenward and Roger add to the covariance of the fixed effects."""
@@ -183,6 +192,7 @@ class SmallSample:
 
     def joint(self, contrasts: Floats) -> tuple[float, float]:
         """Kenward and Roger's denominator degrees of freedom, and their factor on F."""
+        # The short names are the symbols of Kenward and Roger (1997).
         q = len(contrasts)
         basis, _ = np.linalg.qr((contrasts @ self._root).T)
         parts = basis.T @ self._derivatives @ basis

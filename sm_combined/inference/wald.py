@@ -11,6 +11,13 @@ from sm_combined.arrays import Floats
 from sm_combined.errors import NotEstimableError
 from sm_combined.inference.degrees import Degrees
 
+# A row of unit length is redundant if less than this is left of it once the others are taken out.
+_INDEPENDENT_LENGTH = 1e-7
+# A correlation matrix is singular if an eigenvalue is below this share of their sum.
+_SINGULAR_SHARE = 1e-14
+# From this many denominator degrees of freedom on, the chi-square stands in for F.
+_INFINITE_DF = 1e12
+
 
 class FTest(NamedTuple):
     """With an infinite ``den_df``, F is a chi-square over its degrees of freedom."""
@@ -31,33 +38,48 @@ def independent_rows(jacobian: Floats, degrees: Degrees | None = None) -> np.nda
         scaled = jacobian * np.sqrt(degrees.covariance.diagonal().clip(0))
     scaled = scaled / np.linalg.norm(scaled, axis=1, keepdims=True).clip(1e-300)
     factor, order = linalg.qr(scaled.T, mode="r", pivoting=True)
-    return np.sort(order[: (abs(factor.diagonal()) > 1e-7).sum()])
+    return np.sort(order[: (abs(factor.diagonal()) > _INDEPENDENT_LENGTH).sum()])
 
 
 def f_test(
     values: Floats, jacobian: Floats, degrees: Degrees, use_t: bool, term: slice | None = None
 ) -> FTest:
-    """Test that these functions are all zero. A rule that goes by terms gives those of ``term``."""
+    """Test that some functions of the parameters are all zero.
+
+    Parameters
+    ----------
+    values : ndarray of shape (functions,)
+        Their estimates.
+    jacobian : ndarray of shape (functions, parameters)
+        Their derivatives. Redundant rows are dropped.
+    degrees : Degrees
+        Gives the covariance of the parameters, and the denominator degrees of freedom.
+    use_t : bool
+        If false, the denominator degrees of freedom are infinite.
+    term : slice, optional
+        The coefficients whose degrees of freedom to use, under a rule that goes by terms.
+    """
     kept = independent_rows(jacobian, degrees)
-    values, jacobian, count = values[kept], jacobian[kept], kept.size
+    values = values[kept]
+    jacobian = jacobian[kept]
+    count = kept.size
     covariance = jacobian @ degrees.covariance @ jacobian.T
     errors = np.sqrt(covariance.diagonal())
-    spreads, axes = np.linalg.eigh(covariance / np.outer(errors, errors))
-    if not count or spreads[0] < 1e-14 * count:
+    eigenvalues, eigenvectors = np.linalg.eigh(covariance / np.outer(errors, errors))
+    if not count or eigenvalues[0] < _SINGULAR_SHARE * count:
         raise NotEstimableError(
             "The hypothesis has no Wald test: it involves no parameter with a standard error, or "
             "has more parts than a sandwich has clusters. For a variance at zero, use covtest()."
         )
-    statistic = float(((values / errors @ axes) ** 2 / spreads).sum() / count)
+    statistic = float(((values / errors @ eigenvectors) ** 2 / eigenvalues).sum() / count)
     if not use_t:
         return FTest(count, np.inf, statistic, special.chdtrc(count, count * statistic))
     df, factor = degrees.of_joint(jacobian)
     if term is not None and not degrees.is_estimated:
         df = float(degrees.by_parameter[term].min())
     statistic *= factor
-    p = (
-        special.fdtrc(count, df, statistic)
-        if df < 1e12
-        else special.chdtrc(count, count * statistic)
-    )
+    if df < _INFINITE_DF:
+        p = special.fdtrc(count, df, statistic)
+    else:
+        p = special.chdtrc(count, count * statistic)
     return FTest(count, df, statistic, p)

@@ -1,7 +1,7 @@
 """Symmetric matrices with a dense block for each group of rows.
 
-A matrix is a flat array with an entry for each link: an ordered pair of rows of one block. Blocks
-of one size lie together, so that they can be treated as a stack.
+A matrix is a flat array with an entry for each ordered pair of rows of one block. Blocks of one
+size lie together, so that they can be treated as a stack.
 """
 
 from __future__ import annotations
@@ -55,7 +55,10 @@ def _invert_large(stack: Floats) -> float:
 
 
 class BlockLayout:
-    """The links of rows whose blocks have these codes. ``first`` and ``second`` are their rows."""
+    """The layout of the flat array, for ``codes`` of shape (rows,) that give each row's block.
+
+    ``first`` and ``second``, of shape (entries,), are the row and the column of each entry.
+    """
 
     def __init__(self, codes: Ints) -> None:
         lengths = np.bincount(codes)[codes]
@@ -66,7 +69,7 @@ class BlockLayout:
         self._members = [part.reshape(-1, size) for part, size in zip(parts, sizes, strict=True)]
         self.first = np.repeat(self._order, lengths[self._order])
         self.second = np.concatenate([np.tile(m, m.shape[1]).ravel() for m in self._members])
-        #: The link of each row with itself.
+        #: The position in the flat array of each row's diagonal entry.
         self.diagonal = np.flatnonzero(self.first == self.second)[np.argsort(self._order)]
 
     def _stacks(self, *matrices: Floats) -> Iterator[tuple[np.ndarray, ...]]:
@@ -74,7 +77,8 @@ class BlockLayout:
         stop = 0
         for rows in self._members:
             count, size = rows.shape
-            start, stop = stop, stop + count * size**2
+            start = stop
+            stop = stop + count * size**2
             yield rows, *(matrix[start:stop].reshape(count, size, size) for matrix in matrices)
 
     def invert(self, matrix: Floats) -> tuple[Floats, float]:
@@ -94,8 +98,9 @@ class BlockLayout:
         return out.reshape(x.shape)
 
     def outer(self, x: Floats) -> Floats:
-        """The sum of the vectors' outer products with themselves, on the links."""
-        out, stack = np.empty(self.first.size), np.atleast_2d(x)
+        """The sum of the vectors' outer products with themselves, within the blocks."""
+        out = np.empty(self.first.size)
+        stack = np.atleast_2d(x)
         for rows, blocks in self._stacks(out):
             parts = stack.take(rows, axis=1).swapaxes(0, 1)
             np.matmul(parts.swapaxes(1, 2).copy(), parts, out=blocks)
@@ -109,7 +114,7 @@ class BlockLayout:
         return out / 2
 
     def row_sums(self, weights: Floats, kinds: Ints, table: Floats) -> Floats:
-        """For each column of the table, each row's sum over links of ``weights * table[kinds]``."""
+        """For each column of the table, each row's sum of ``weights * table[kinds]``."""
         shape = (self._order.size, len(table))
         out = np.empty((table.shape[1], self._order.size))
         out[:, self._order] = (sparse.csr_array((weights, kinds, self._starts), shape) @ table).T

@@ -144,7 +144,8 @@ class Pattern:
             f"Factoring {size:,} random effects, of which {size - head:,} are all connected,",
             "Use fewer levels, or prune the pedigree.",
         )
-        self.starts, self.rows = pattern.indptr.astype(np.intp), pattern.indices.astype(np.intp)
+        self.starts = pattern.indptr.astype(np.intp)
+        self.rows = pattern.indices.astype(np.intp)
         numbered = sparse.csr_array(
             (np.arange(1, pattern.nnz + 1), self.rows, self.starts), pattern.shape
         )
@@ -168,12 +169,14 @@ class Factor:
     """
 
     def __init__(self, pattern: Pattern, values: Floats, negatives: int = 0) -> None:
-        self._pattern, self._values, self._tail_is_inverse = pattern, values, negatives > 0
+        self._pattern = pattern
+        self._values = values
+        self._tail_is_inverse = negatives > 0
         _factor_head(pattern.starts, pattern.rows, *pattern.updates, pattern.size, values)
         width = pattern.size - pattern.head
         self._tail = values[pattern.starts[-1] :].reshape(width, width).T
         pivots = np.concatenate([values[pattern.starts[:-1]], self._factor_tail()])
-        #: Of the absolute determinant; NaN if the signs are not as they should be.
+        #: The log of the absolute determinant; NaN if the signs are not as they should be.
         self.log_determinant = np.nan
         if (pivots < 0).sum() == negatives and (abs(pivots) > 0).all():
             self.log_determinant = float(np.log(abs(pivots)).sum())
@@ -205,7 +208,8 @@ class Factor:
 
     def selected_inverse(self) -> Floats:
         """The inverse wherever the factor has an entry, in the pattern's layout."""
-        pattern, values = self._pattern, self._values.copy()
+        pattern = self._pattern
+        values = self._values.copy()
         if self._tail.size and not self._tail_is_inverse:
             tail = values[pattern.starts[-1] :].reshape(self._tail.shape).T
             lapack.dpotri(tail, lower=1, overwrite_c=1)

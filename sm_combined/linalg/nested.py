@@ -17,7 +17,9 @@ class Tree:
 
     def __init__(self, groupings: Sequence[Ints], rows: int) -> None:
         self.order = np.lexsort([np.arange(rows), *groupings])
-        self.depth, self._starts, self._sizes = len(groupings), [], []
+        self.depth = len(groupings)
+        self._starts = []
+        self._sizes = []
         firsts = self.order
         for codes in groupings:
             starts = np.flatnonzero(np.diff(codes[firsts], prepend=-1))
@@ -39,24 +41,34 @@ class Tree:
 
 
 class NestedMatrix:
-    """Each tau is raised if it would take a pivot below ``least_pivot``."""
+    """The matrix ``W = diag(v) + sum_l tau_l Z_l Z_l'``, factored.
+
+    ``diagonal`` is v, of shape (rows,), and ``taus`` has the shape (levels of the tree,). Each tau
+    is raised if it would take a pivot below ``least_pivot``.
+    """
 
     def __init__(
         self, tree: Tree, diagonal: np.ndarray, taus: np.ndarray, least_pivot: float
     ) -> None:
-        self._tree, self.diagonal, self.taus = tree, diagonal, taus.copy()
+        self._tree = tree
+        self.diagonal = diagonal
+        self.taus = taus.copy()
         self._weights = passed = 1 / diagonal
-        self._masses, self._pivots = [], []
+        self._precisions = []
+        self._pivots = []
         for level in range(tree.depth):
-            mass = tree.up(passed, level)
+            precision = tree.up(passed, level)
             if least_pivot:
-                self.taus[level] = max(taus[level], (least_pivot - 1) / mass.max())
-            self._masses.append(mass)
-            self._pivots.append(1 + self.taus[level] * mass)
-            passed = mass / self._pivots[-1]
+                self.taus[level] = max(taus[level], (least_pivot - 1) / precision.max())
+            self._precisions.append(precision)
+            self._pivots.append(1 + self.taus[level] * precision)
+            passed = precision / self._pivots[-1]
 
     def solve(self, y: Floats) -> Floats:
-        tree, passed, sums = self._tree, self._weights * y, []
+        """``W^-1 y``, with the rows along the last axis."""
+        tree = self._tree
+        passed = self._weights * y
+        sums = []
         for level in range(tree.depth):
             sums.append(tree.up(passed, level))
             passed = sums[-1] / self._pivots[level]
@@ -67,11 +79,13 @@ class NestedMatrix:
 
     def _inverse_diagonals(self) -> list[np.ndarray]:
         """The diagonals of ``W^-1``, and of ``Z_l' W^-1 Z_l`` for each level."""
-        variance, found = np.zeros(1), []
+        variance = np.zeros(1)
+        found = []
         for level in reversed(range(self._tree.depth)):
-            mass, pivot = self._masses[level], self._pivots[level]
+            precision = self._precisions[level]
+            pivot = self._pivots[level]
             variance = variance / pivot**2 + self.taus[level] / pivot
-            found.append(mass - mass**2 * variance)
+            found.append(precision - precision**2 * variance)
             variance = self._tree.down(variance, level)
         return [self._weights - self._weights**2 * variance, *found[::-1]]
 
@@ -81,5 +95,5 @@ class NestedMatrix:
         That is minus the derivative of the inverse along A, which a complex step gives exactly.
         """
         step = 1e-30j * (np.arange(self._tree.depth + 1) == component)
-        moved = NestedMatrix(self._tree, self.diagonal + step[0], self.taus + step[1:], 0.0)
-        return [-1e30 * part.imag for part in moved._inverse_diagonals()]
+        perturbed = NestedMatrix(self._tree, self.diagonal + step[0], self.taus + step[1:], 0.0)
+        return [-1e30 * part.imag for part in perturbed._inverse_diagonals()]

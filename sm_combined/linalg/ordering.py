@@ -17,7 +17,8 @@ from sm_combined.compilation import compiled
 
 # LAPACK is so much faster than a scalar loop that a column this full belongs in the dense part.
 _DENSE_SHARE = 0.2
-_SMALL = 24
+# What remains is treated as dense once it has so few nodes, or so many edges.
+_FEWEST_NODES = 24
 _MOST_EDGES = 4 * 10**7
 
 
@@ -63,10 +64,12 @@ def eliminate(size: int, rows: Ints, columns: Ints, dense: Bools) -> Elimination
     """Order the matrix with these nonzeros. The ``dense`` nodes go to the tail, whatever else."""
     nodes = np.arange(size)
     edges = (np.concatenate([rows, columns, nodes]), np.concatenate([columns, rows, nodes]))
-    small = tuple(part.astype(np.int32) for part in edges)
-    graph = sparse.csr_array((np.ones(small[0].size, bool), small), shape=(size, size))
-    head, reached, lengths = [nodes[:0]], [nodes[:0]], [np.zeros(1, np.intp)]
-    while nodes.size > _SMALL and graph.nnz < _MOST_EDGES:
+    edges_32 = tuple(part.astype(np.int32) for part in edges)
+    graph = sparse.csr_array((np.ones(edges_32[0].size, bool), edges_32), shape=(size, size))
+    head = [nodes[:0]]
+    neighbours = [nodes[:0]]
+    lengths = [np.zeros(1, np.intp)]
+    while nodes.size > _FEWEST_NODES and graph.nnz < _MOST_EDGES:
         degrees = np.diff(graph.indptr)
         candidates = np.flatnonzero(~dense[nodes] & (degrees <= _DENSE_SHARE * nodes.size))
         if not candidates.size:
@@ -78,13 +81,16 @@ def eliminate(size: int, rows: Ints, columns: Ints, dense: Bools) -> Elimination
         chosen = _choose(*structure, candidates[ranked <= limit], float(_MOST_EDGES))
         cliques = graph[chosen]
         head.append(nodes[chosen])
-        reached.append(nodes[cliques.indices])
+        neighbours.append(nodes[cliques.indices])
         lengths.append(np.diff(cliques.indptr))
-        left = np.delete(np.arange(nodes.size), chosen)
-        cliques = cliques[:, left]
-        graph, nodes = graph[left][:, left] + cliques.T.tocsr() @ cliques, nodes[left]
+        remaining = np.delete(np.arange(nodes.size), chosen)
+        cliques = cliques[:, remaining]
+        # Eliminating a node connects all its neighbours with each other.
+        graph = graph[remaining][:, remaining] + cliques.T.tocsr() @ cliques
+        nodes = nodes[remaining]
     order = np.concatenate([*head, nodes])
-    places, starts = np.argsort(order)[np.concatenate(reached)], np.cumsum(np.concatenate(lengths))
+    places = np.argsort(order)[np.concatenate(neighbours)]
+    starts = np.cumsum(np.concatenate(lengths))
     shape = (size - nodes.size, size)
     pattern = sparse.csr_array((np.ones(places.size, bool), places, starts), shape=shape)
     if shape[0]:

@@ -7,6 +7,8 @@ from sm_combined.arrays import Floats
 
 # A covariate near 1e9 that varies by 1 keeps 1e-9 of its length once the intercept is out.
 _INDEPENDENT_SHARE = 1e-12
+# An earlier column helps to reproduce a dependent one if it gives this share of its length.
+_CONTRIBUTING_SHARE = 1e-8
 _CHUNK_ROWS = 2048
 
 
@@ -36,4 +38,5 @@ def first_dependence(factor: Floats) -> tuple[int, list[int]] | None:
         return None
     column = int(dependent[0])
     weights = invert_triangular(factor[:column, :column]) @ factor[:column, column]
-    return column, np.flatnonzero(abs(weights) * lengths[:column] > 1e-8 * lengths[column]).tolist()
+    contributes = abs(weights) * lengths[:column] > _CONTRIBUTING_SHARE * lengths[column]
+    return column, np.flatnonzero(contributes).tolist()
