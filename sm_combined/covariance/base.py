@@ -13,7 +13,12 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sm_combined.arrays import Bools, Floats, Ints
-from sm_combined.covariance.parameters import Parameter, ParameterBlock, hessian_by_differences
+from sm_combined.covariance.parameters import (
+    SATURATED,
+    Parameter,
+    ParameterBlock,
+    hessian_by_differences,
+)
 from sm_combined.covariance.relationship import Relationship
 
 #: The structures that a formula can ask for as ``keyword(factor|grouping)``.
@@ -81,6 +86,12 @@ class Covariance(ParameterBlock, ABC):
         """The ways in which `whitened` can change, for the check that data identify them."""
         return self.derivatives(self.generic_theta())
 
+    def saturated(self, theta: Floats) -> Bools:
+        """Also those that have no effect left, as a correlation has none without its variance."""
+        changes = abs(self.derivatives(theta)).max(axis=(1, 2))
+        has_no_effect = changes < SATURATED * abs(self.whitened(theta)).max()
+        return super().saturated(theta) | (has_no_effect & ~self.is_variance)
+
     def is_valid(self, theta: Floats) -> bool:
         """Whether there are normal effects with this covariance."""
         return True
@@ -109,6 +120,11 @@ class Covariance(ParameterBlock, ABC):
         """The blocks of effects that are left when some of the parameters ``names`` are zero."""
         if not is_zero[self.is_variance].all():
             name = names[int(is_zero.argmax())]
+            if self.is_variance[is_zero].any():
+                raise ValueError(
+                    f"covtest puts all the variances of this structure at zero, or none. To test "
+                    f"{name!r} alone, fit the model without it and use compare()."
+                )
             raise ValueError(f"Give this parameter to covtest as a dict: {{{name!r}: 0}}.")
         return []
 

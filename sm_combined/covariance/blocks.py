@@ -87,6 +87,9 @@ class _Blocks(Covariance):
         lower = self._lower(weights)
         return self.whitened_hessian(theta, self.whiten.T @ (lower + lower.T) @ self.whiten / 2)
 
+    def saturated(self, theta: Floats) -> Bools:
+        return np.zeros(self.count, bool)  # every boundary is at a finite theta
+
     def directions(self) -> Floats:
         return self._basis + self._basis.swapaxes(1, 2)
 

@@ -19,6 +19,8 @@ _RELATIVE_STEP = 1e-7
 _SMALLEST_SCALE = 1e-2  # of a step, for a theta near zero
 # In a theta without units, or in units of the predictor's spread, this is a long step.
 _LONG_STEP = 0.5
+#: A theta that can move a covariance by less than this share has reached a limit.
+SATURATED = 1e-6
 
 
 class Kind(Enum):
@@ -107,7 +109,7 @@ class ParameterBlock:
 
     def saturated(self, theta: Floats) -> Bools:
         """Which thetas have gone so far towards a limit that they no longer matter."""
-        return np.zeros(self.count, bool)
+        return self.is_correlation & (abs(np.tanh(theta)) > 1 - SATURATED)
 
     def on_boundary(self, theta: Floats) -> Bools:
         """Which reported parameters sit on the edge of their range."""

@@ -16,10 +16,8 @@ import numpy as np
 
 from sm_combined.arrays import Bools, Floats, Ints
 from sm_combined.covariance.base import Covariance
-from sm_combined.covariance.parameters import Kind, Parameter
+from sm_combined.covariance.parameters import SATURATED, Kind, Parameter
 
-# A theta that moves the covariance by less than this share has reached a limit.
-_SATURATED = 1e-6
 # A start is kept this far from a correlation of one, which a search could not leave.
 _LEAST_DECAY = 1e-4
 # Variances can change a hundredfold over a lactation, so a log variance takes long steps.
@@ -193,7 +191,7 @@ class Process(Covariance):
         changes *= np.maximum(abs(theta), 1)[:, None]
         for i, change in enumerate(changes):  # what is left once the earlier ones have acted
             length = np.linalg.norm(change)
-            found[i] = length < _SATURATED
+            found[i] = length < SATURATED
             if not found[i]:
                 changes[i + 1 :] -= np.outer(changes[i + 1 :] @ change, change) / length**2
         return found

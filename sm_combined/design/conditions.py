@@ -40,7 +40,7 @@ def unordered_factors(design: Design, position: int) -> list[str]:
     encoder, term = design.encoder, design.terms[position]
     if not isinstance(encoder, FormulaEncoder) or len(term.effects) == 1:
         return []
-    if term.axis is not None and not term.axis.structure.is_unstructured:
+    if term.axis is not None and not term.axis.structure.is_over_levels:
         return []
 
     def is_ordered(name: str) -> bool:
@@ -49,7 +49,7 @@ def unordered_factors(design: Design, position: int) -> list[str]:
         )
 
     names = _variables_of_term(encoder, position)
-    if term.axis is not None and term.axis.is_numeric:
+    if term.axis is not None and term.axis.are_times:
         return []
     return [name for name in names if _is_factor(encoder, name) and not is_ordered(name)]
 

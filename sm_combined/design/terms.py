@@ -239,7 +239,7 @@ class RandomTerm:
     @cached_property
     def repeats(self) -> Ints:
         """The rows of a trajectory whose level and time an earlier row has too."""
-        at, times = pd.factorize(self.times)
+        at, times = pd.factorize(self.times if self.axis else self.design.argmax(axis=1))
         return np.flatnonzero(pd.Index(self.codes * times.size + at).duplicated())
 
     def by_knot(self, squares: Floats) -> Floats:
@@ -371,8 +371,8 @@ def individual_term(terms: Sequence[RandomTerm]) -> RandomTerm | None:
 def family_sizes(term: RandomTerm, terms: Sequence[RandomTerm], rows: Bools) -> Ints:
     """How many of these rows each recorded level has: for a trajectory, at one time."""
     sizes = np.bincount(term.codes[rows], minlength=len(term.levels))
-    if term.axis is not None:
-        finer = [other for other in terms if other.axis and other.determines(term)]
+    if term.reported_axis is not None:
+        finer = [other for other in terms if other.reported_axis and other.determines(term)]
         members = max(finer, key=lambda other: other.n_recorded)
         individuals = term.codes[np.unique(members.codes, return_index=True)[1]]
         times = term.sizes - np.bincount(term.codes[term.repeats], minlength=sizes.size)

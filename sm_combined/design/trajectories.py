@@ -16,7 +16,7 @@ from sm_combined.covariance.character import CharacterProcess
 from sm_combined.covariance.occasions import Antedependence, Autoregression
 from sm_combined.covariance.processes import Process, Schedule, rescaled
 from sm_combined.design.columns import Column, Labels, name_rows
-from sm_combined.design.formula import Structure
+from sm_combined.design.formula import FACTOR_MAKERS, Structure
 from sm_combined.design.frame import Frame
 from sm_combined.errors import DataError, listing
 from sm_combined.labels import label_key, plain_label
@@ -69,6 +69,11 @@ class TimeAxis:
     @property
     def column(self) -> str:
         return self.structure.time
+
+    @property
+    def are_times(self) -> bool:
+        """Whether its values are numbers that the formula does not call a factor."""
+        return self.is_numeric and self.text.partition("(")[0].strip() not in FACTOR_MAKERS
 
     @property
     def is_continuous(self) -> bool:

@@ -75,6 +75,11 @@ class Shape:
     reciprocal: str | None = None
     start: float = 0.5
 
+    def __post_init__(self) -> None:
+        is_variance = self.role in (Role.OVERDISPERSION, Role.INFLATION, Role.RESIDUAL)
+        if is_variance and not self.can_vanish:
+            raise ValueError(f"The shape {self.name!r} needs can_vanish=True for its role.")
+
     def is_in_range(self, values: Any, lowest: float = 0.0) -> bool:
         """Whether all values are allowed. ``lowest`` replaces the 0 of a shape that can vanish."""
         inside = values >= lowest if self.can_vanish else values > 0

@@ -138,4 +138,4 @@ def _profile_limits(fit: Fit, position: int, by_correlation: Covariance, alpha: 
     at = span.at.start + int(by_correlation.is_correlation.argmax())
     target = replace(parameter_target(same, at), lowest=-1.0, highest=1.0)
     root = -special.ndtri(alpha / 2)
-    return np.array([ProfileSide(same, target, side).value_at(root, 1e-5) for side in (-1, 1)])
+    return np.array([ProfileSide(same, target, side).value_at(root, 1e-4) for side in (-1, 1)])

@@ -31,6 +31,8 @@ _MOST_GROWTH = 4  # of the distance from the estimate, from one search to the ne
 _SAME_POINT = 1e-6
 # Below this root of the deviance, its slope is the ratio of two roundings.
 _FLAT_ROOT = 1e-3
+# From within this of the wanted root, one Newton step is right to about its square.
+_ROOT_TOLERANCE = 2e-3
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class ProfileSide:
         self.found.append(ProfilePoint(value, root, slope, state.point, state.points))
         return self.found[-1]
 
-    def value_at(self, root: float, tolerance: float = 2e-3) -> float:
+    def value_at(self, root: float, tolerance: float = _ROOT_TOLERANCE) -> float:
         """The g at which the root of the deviance has this size, or the end of the range.
 
         NaN if the search does not settle, as it may not where g has no value.
@@ -131,6 +133,7 @@ class ProfileSide:
         distance_of = self._distance
         room = side * (self._end - estimate.value)
         slack = _SAME_POINT / estimate.slope
+        last_miss = np.inf
         for _ in range(_MOST_SEARCHES):
             inner = max((p for p in self.found if p.root < root), key=distance_of)
             outer = min((p for p in self.found if p.root >= root), key=distance_of, default=None)
@@ -138,8 +141,11 @@ class ProfileSide:
                 return self._end
             best = min((p for p in (inner, outer) if p), key=lambda p: abs(p.root - root))
             distance = distance_of(best) + (root - best.root) / best.slope
-            if abs(best.root - root) < tolerance:
+            miss = abs(best.root - root)
+            is_as_near_as_searches_get = last_miss / 2 < miss < _ROOT_TOLERANCE
+            if miss < tolerance or is_as_near_as_searches_get:
                 return estimate.value + side * min(distance, room)
+            last_miss = miss
             if outer is not None and not distance_of(inner) < distance < distance_of(outer):
                 distance = (distance_of(inner) + distance_of(outer)) / 2
             elif outer is None and distance_of(inner) > 0:

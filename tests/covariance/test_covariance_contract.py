@@ -13,6 +13,7 @@ from sm_combined.covariance.bivariate import Bivariate
 from sm_combined.covariance.blocks import Unbounded, Unstructured
 from sm_combined.covariance.character import CharacterProcess
 from sm_combined.covariance.occasions import Antedependence, Autoregression
+from sm_combined.covariance.parameters import Kind, Parameter, ParameterBlock
 from sm_combined.covariance.processes import Schedule
 
 COLUMNS = np.random.default_rng(0).normal(3, [1, 10, 0.1], (20, 3))
@@ -114,3 +115,8 @@ def test_a_steep_trend_does_not_overflow():
     theta = np.array([1.0, 3000, -1000, 0.5])
     matrix = Antedependence(KNOTS, order=1, degree=2).whitened(theta)
     assert_allclose(matrix, np.diag([0, 0, 0, 4]), atol=1e-12)  # the mean variance is still 1
+
+
+def test_a_declared_correlation_has_a_boundary_at_either_end():
+    block = ParameterBlock([Parameter("rho({})", Kind.CORRELATION)] * 3)
+    assert block.on_boundary(np.array([-10.0, 2, 10])).tolist() == [True, False, True]

@@ -8,6 +8,7 @@ import oracle
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
+from scipy import optimize
 from statsmodels.tools.numdiff import approx_fprime
 
 from sm_combined import LinearMixed, PoissonGammaNormal
@@ -107,4 +108,31 @@ def test_us_and_a_factor_without_intercept_are_one_model(trial, name):
     assert_allclose(first.blups("gen"), second.blups("gen"), rtol=1e-3, atol=1e-6)
     assert_allclose(first.genetic_correlation(), second.genetic_correlation(), rtol=1e-3)
     heritabilities = [res.heritability(genetic="gen").to_frame() for res in (first, second)]
-    assert_allclose(heritabilities[0].estimate, heritabilities[1].estimate, rtol=1e-4)
+    assert_allclose(*heritabilities, rtol=1e-3)
+    assert list(heritabilities[0].index) == ["east", "west"]
+
+
+def test_its_ratios_are_by_level_and_so_are_those_of_numbered_traits(trial):
+    numbered = trial.assign(site=trial.site.map({"east": 1, "west": 2}))
+    for term, data in [("exchangeable(site|gen)", trial), ("us(C(site)|gen)", numbered)]:
+        assert len(LinearMixed(f"y ~ C(site) + {term}", data).fit().heritability().estimate) == 2
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_limits_of_a_correlation_are_where_the_profile_has_fallen(seed):
+    rng = np.random.default_rng(seed)
+    gen, trait = np.arange(20).repeat(6), np.tile([0, 1], 60)
+    effects = rng.multivariate_normal([0, 0], [[1, -0.6], [-0.6, 1]], 20)
+    y = effects[gen, trait] + rng.normal(0, 0.7, gen.size)
+    data = pd.DataFrame({"gen": gen, "trait": np.array(["a", "b"])[trait], "y": y})
+    res = LinearMixed("y ~ trait + us(trait|gen)", data).fit()
+
+    def deviance(logs, r):
+        deviations = np.exp(logs[trait])
+        genetic = np.where(trait[:, None] == trait, 1, r) * np.outer(deviations, deviations)
+        v = (gen[:, None] == gen) * genetic + np.exp(logs[2]) * np.eye(gen.size)
+        return 2 * (res.llf - oracle.gaussian(y, res.model.exog, v, True)[0])
+
+    lower, upper = res.genetic_correlation().iloc[0][["lower", "upper"]]
+    assert -1 <= lower < upper
+    assert_allclose(optimize.minimize(deviance, np.zeros(3), (upper,)).fun, 3.84146, atol=1e-3)
