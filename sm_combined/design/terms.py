@@ -229,7 +229,7 @@ class RandomTerm:
     @property
     def is_by_occasion(self) -> bool:
         """Whether the effects are a trajectory's values at its knots."""
-        return self.axis is not None and self.axis.structure.kind != "rr"
+        return self.axis is not None and self.axis.structure.is_by_occasion
 
     @cached_property
     def is_off_knots(self) -> bool:
