@@ -157,11 +157,9 @@ class Fit:
         """How many of the fixed effects' coordinates are finite. They come first."""
         return self.problem.setting.n_finite
 
-    @cached_property
+    @property
     def ordinary_rows(self) -> Bools:
-        """The rows that no infinite coefficient fits perfectly."""
-        separation = self.problem.separation
-        return ~separation.rows if separation else np.ones(self.problem.n_rows, bool)
+        return self.problem.ordinary_rows
 
     def require_maximum(self, wanted: str) -> None:
         """Refuse a number that would rest on a point that is no estimate."""

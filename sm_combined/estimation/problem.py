@@ -201,6 +201,11 @@ class Problem:
         return finite
 
     @cached_property
+    def ordinary_rows(self) -> Bools:
+        """The rows that no infinite coefficient fits perfectly."""
+        return ~self.separation.rows if self.separation else np.ones(self.n_rows, bool)
+
+    @cached_property
     def absorbed(self) -> list[int]:
         """The positions of the terms that are part of the residual covariance."""
         is_correlated = self.plan.solver is Solver.CORRELATED_RESIDUALS
@@ -261,10 +266,10 @@ class Problem:
 
     @cached_property
     def _cox_reid(self) -> CoxReid:
-        ordinary = ~self.separation.rows if self.separation else np.ones(self.n_rows, bool)
+        n_finite = self.setting.n_finite
         return self._once(
             ("adjustment", self.likelihood),
-            lambda: CoxReid(self.likelihood, self.system(), self.setting.n_finite, ordinary),
+            lambda: CoxReid(self.likelihood, self.system(), n_finite, self.ordinary_rows),
         )
 
     @property
