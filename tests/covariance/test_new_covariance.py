@@ -136,3 +136,18 @@ def test_limits_of_a_correlation_are_where_the_profile_has_fallen(seed):
     lower, upper = res.genetic_correlation().iloc[0][["lower", "upper"]]
     assert -1 <= lower < upper
     assert_allclose(optimize.minimize(deviance, np.zeros(3), (upper,)).fun, 3.84146, atol=1e-3)
+
+
+def test_limits_of_a_correlation_of_counts_are_those_of_a_plain_search(trial):
+    model = counts("us(site|gen)", trial)
+    res = model.fit(reml=False)
+
+    def deviance(free, r):
+        first, second = np.exp(free[2:])
+        params = [*free[:2], first**2, r * first * second, second**2]
+        return 2 * (res.llf - model.loglike(params))
+
+    start = [*res.fe_params, -0.7, -0.7]
+    for limit in res.genetic_correlation().iloc[0][["lower", "upper"]]:
+        lowest = optimize.minimize(deviance, start, (limit,), options={"eps": 1e-5}, tol=1e-3).fun
+        assert_allclose(lowest, 3.84146, atol=1e-3)
